@@ -1,0 +1,32 @@
+"""Cache, fine-tune and sample diffusion models. Names load on first use, so importing this imports no torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from latentsmith.errors import LatentsmithError
+
+if TYPE_CHECKING:
+    from latentsmith.data.dataset import open_dataset
+    from latentsmith.precompute.cache import cache
+    from latentsmith.sampling.sample import sample
+    from latentsmith.training.train import train
+
+__version__ = "0.1.0"
+__all__ = ["LatentsmithError", "cache", "open_dataset", "sample", "train"]
+
+_HOMES = {
+    "cache": "precompute.cache",
+    "open_dataset": "data.dataset",
+    "sample": "sampling.sample",
+    "train": "training.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'latentsmith' has no attribute {name!r}")
+    return getattr(import_module(f"latentsmith.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,128 @@
+"""The main commands, each a thin wrapper on the function of the same name."""
+
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+import latentsmith
+from latentsmith.cli.options import Device, Dtype, Json, Model, Resolution, Source, Square, Store, Trigger, Vae, show
+from latentsmith.training.settings import TrainSettings
+
+
+def cache(
+    source: Source,
+    /,
+    *,
+    model: Model,
+    store: Store = None,
+    resolution: Resolution = None,
+    square: Square = False,
+    trigger: Trigger = None,
+    no_text: bool = False,
+    vae: Vae = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    json: Json = False,
+) -> None:
+    """Encode a dataset's pictures and captions into the store.
+
+    Args:
+        no_text: Store only the latents.
+    """
+    summary = latentsmith.cache(
+        source,
+        model,
+        store=store,
+        resolution=resolution,
+        square=square,
+        trigger=trigger,
+        text=not no_text,
+        vae=vae,
+        device=device,
+        dtype=dtype,
+    )
+    counts = (("Latents", summary["latents"]), ("Text", summary["text"]))
+    detail = " ".join(f"{name}: {count['encoded']} encoded, {count['reused']} reused." for name, count in counts)
+    show(summary, f"Cached {summary['samples']} samples and skipped {len(summary['skipped'])}. {detail}", json)
+
+
+def train(
+    source: Annotated[str | None, Parameter(help=TrainSettings.model_fields["source"].description)] = None,
+    /,
+    *,
+    settings: Annotated[
+        TrainSettings | None,
+        Parameter(name="*", negative_bool="no-", negative=None, negative_iterable=(), negative_none=()),
+    ] = None,
+    config: str | None = None,
+    json: Json = False,
+) -> None:
+    """Train a LoRA, or a whole model, on a dataset. The same command resumes.
+
+    Args:
+        config: A TOML file of these settings. Flags override it.
+    """
+    given = settings.model_dump(exclude_unset=True) if settings else {}
+    summary = latentsmith.train(config=config, **given | ({"source": source} if source else {}))
+    show(summary, f"Trained {summary['steps']} steps. Wrote {summary['weights']} and {summary['report']}", json)
+
+
+def sample(
+    model: Model,
+    /,
+    *,
+    prompt: str,
+    out: str,
+    lora: list[str] | None = None,
+    size: str | None = None,
+    steps: int | None = None,
+    guidance: float | None = None,
+    negative: str = "",
+    sampler: Literal["euler", "dpmpp-2m", "ddim", "lcm"] | None = None,
+    seed: int = 0,
+    vae: Vae = None,
+    device: Device = None,
+    dtype: Dtype = None,
+    json: Json = False,
+) -> None:
+    """Draw a picture from a prompt.
+
+    Args:
+        prompt: What to draw.
+        out: The picture's file: .png, .jpg, .webp or .tif.
+        lora: FILE or FILE:STRENGTH; may be repeated. A run folder stands for its LoRA.
+        size: WIDTHxHEIGHT. By default the model's own.
+        steps: Sampling steps. By default the model's own.
+        guidance: How strongly to follow the prompt; 1 turns guidance off. By default the model's own.
+        negative: What to steer away from.
+        sampler: By default euler.
+        seed: The same seed gives the noise that diffusers draws from a CPU generator.
+    """
+    image = latentsmith.sample(
+        model,
+        prompt,
+        out=out,
+        lora=lora or (),
+        size=size,
+        steps=steps,
+        guidance=guidance,
+        negative=negative,
+        sampler=sampler,
+        seed=seed,
+        vae=vae,
+        device=device,
+        dtype=dtype,
+    )
+    show({"out": out} | image.info["settings"], f"Wrote {out}", json)
+
+
+def demo(*, out: str = "latentsmith-demo", json: Json = False) -> None:
+    """Teach the small built-in model a new subject, printing each command on the way.
+
+    Args:
+        out: The folder to work in.
+    """
+    from latentsmith.demo.tour import tour
+
+    summary = tour(out)
+    show(summary, f"Before and after: {summary['picture']}\nThe run's report: {summary['report']}", json)

@@ -1,0 +1,47 @@
+"""The `latentsmith` program: its commands, and how their mistakes become exit codes."""
+
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter
+
+from latentsmith import __version__
+from latentsmith.cli import commands, store
+from latentsmith.errors import LatentsmithError
+from latentsmith.runtime.progress import note
+
+USER_MISTAKE, INTERRUPTED = 2, 130
+
+
+def build_app() -> App:
+    app = App(
+        name="latentsmith",
+        help="Cache, fine-tune and sample diffusion models, from a folder of pictures.",
+        version=__version__,
+        help_format="plaintext",
+        default_parameter=Parameter(negative=()),
+        result_action="return_value",
+    )
+    for place, command in enumerate((commands.cache, commands.train, commands.sample, commands.demo)):
+        app.command(command, sort_key=place)
+    upkeep = App(name="store", help="Look after the cache of latents and text embeddings.")
+    upkeep.command(store.status)
+    upkeep.command(store.verify)
+    app.command(upkeep)
+    return app
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        return int(build_app()(list(arguments), exit_on_error=False, print_error=False) or 0)
+    except CycloptsError as error:
+        note(f"Error: {error} See --help.")
+    except LatentsmithError as error:
+        note(f"Error: {error}")
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    return USER_MISTAKE
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,35 @@
+"""Flags that several commands share, and how a command prints its result."""
+
+import json
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from cyclopts import Parameter
+
+from latentsmith.runtime.progress import printable
+from latentsmith.training.settings import TrainSettings
+
+
+def _as_in_training(name: str) -> Parameter:
+    return Parameter(help=TrainSettings.model_fields[name].description)
+
+
+Source = Annotated[str, _as_in_training("source")]
+Model = Annotated[
+    str, Parameter(help="An alias such as klein-4b or sd15, a Hub id, a diffusers folder or a run folder.")
+]
+Store = Annotated[str | None, _as_in_training("store")]
+Resolution = Annotated[int | None, _as_in_training("resolution")]
+Square = Annotated[bool, _as_in_training("square")]
+Trigger = Annotated[str | None, _as_in_training("trigger")]
+Vae = Annotated[str | None, _as_in_training("vae")]
+Device = Annotated[str | None, _as_in_training("device")]
+Dtype = Annotated[
+    Literal["float32", "bfloat16", "float16"] | None,
+    Parameter(help="The precision to compute in. By default 16 bits on a GPU, and float32 on a CPU."),
+]
+Json = Annotated[bool, Parameter(help="Print one JSON summary on standard output.")]
+
+
+def show(summary: Mapping[str, Any], sentence: str, as_json: bool) -> None:
+    print(json.dumps(summary) if as_json else printable(sentence))

@@ -1,0 +1,32 @@
+"""The `store` commands."""
+
+from rich.filesize import decimal
+
+from latentsmith.cli.options import Json, Store, show
+
+DAMAGED = 1
+
+
+def status(store: Store = None, *, json: Json = False) -> None:
+    """Count what the store holds, for each recipe."""
+    from latentsmith.store import upkeep
+
+    summary = upkeep.status(store)
+    lines = [f"{summary['store']}: {summary['entries']:,} entries, {decimal(summary['bytes'])}"]
+    for shelf in summary["shelves"]:
+        described = f"{shelf['kind']:<8} {shelf['name']}  {shelf['recipe'].get('dtype', ''):<8}"
+        lines.append(f"  {described} {shelf['entries']:>10,} entries {decimal(shelf['bytes']):>10}")
+    show(summary, "\n".join(lines), json)
+
+
+def verify(store: Store = None, *, json: Json = False) -> int:
+    """Check every entry against its checksum. Exits with 1 if any is damaged."""
+    from latentsmith.store import upkeep
+
+    verdict = upkeep.verify(store)
+    lines = [f"Damaged: entry {damage['key']} in {damage['shard']}" for damage in verdict["damaged"]]
+    lines += [f"Unfinished, and never read: {shard}" for shard in verdict["unfinished"]]
+    outcome = "are damaged; `cache` or `train` on their dataset encodes them again" if verdict["damaged"] else "damaged"
+    lines.append(f"Checked {verdict['checked']:,} entries: {len(verdict['damaged'])} {outcome}.")
+    show(verdict, "\n".join(lines), json)
+    return DAMAGED if verdict["damaged"] else 0

@@ -1,0 +1,1 @@
+"""Folders, tables and tars of captioned pictures. Knows no models."""

@@ -1,0 +1,60 @@
+"""Aspect-ratio buckets. A picture's bucket depends on its own shape alone, so adding pictures moves no others."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from latentsmith.errors import LatentsmithError
+
+MAX_ASPECT = 4  # Longer pictures are cropped to this.
+MAX_RESOLUTION = 8192
+GRID = 16  # Sides move in steps of a sixteenth of the resolution: 64 pixels at 1024.
+
+
+@dataclass(frozen=True)
+class Crop:
+    """Resize to `resized`, then cut `size` out at (`left`, `top`). Pairs are width, height."""
+
+    resized: tuple[int, int]
+    left: int
+    top: int
+    size: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Buckets:
+    resolution: int
+    multiple: int
+    square: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.multiple <= self.resolution <= MAX_RESOLUTION:
+            raise LatentsmithError(
+                f"The resolution must be from {self.multiple} to {MAX_RESOLUTION}, not {self.resolution}."
+            )
+        if spare := self.resolution % self.multiple:
+            lower = self.resolution - spare
+            raise LatentsmithError(
+                f"This model needs a resolution that is a multiple of {self.multiple}, not {self.resolution}. "
+                f"Try {lower} or {lower + self.multiple}."
+            )
+
+    @cached_property
+    def sizes(self) -> list[tuple[int, int]]:
+        """Every bucket. None has more pixels than the square one, so none needs more memory."""
+        side = self.resolution
+        step = max(side // GRID // self.multiple, 1) * self.multiple
+        sizes = {(side, side)}
+        for short in () if self.square else range(side, 0, -step):
+            longest = side + (side * side // short - side) // step * step
+            for long in (longest, longest - step):  # The shorter one fills the gaps between aspect ratios.
+                if side <= long <= MAX_ASPECT * short:
+                    sizes |= {(long, short), (short, long)}
+        return sorted(sizes, key=lambda size: (-size[0] * size[1], size))
+
+    def crop(self, width: int, height: int) -> Crop:
+        """Cover the bucket of the nearest shape, and take the centre."""
+        size = min(self.sizes, key=lambda size: abs(math.log(size[0] * height / (size[1] * width))))
+        scale = max(size[0] / width, size[1] / height)
+        resized = max(round(width * scale), size[0]), max(round(height * scale), size[1])
+        return Crop(resized, (resized[0] - size[0]) // 2, (resized[1] - size[1]) // 2, size)

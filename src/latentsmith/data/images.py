@@ -1,0 +1,108 @@
+"""Decoding pictures: upright, in sRGB, and no larger than they are needed."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from latentsmith.data.buckets import Crop
+from latentsmith.data.colour import to_srgb
+from latentsmith.data.files import UnusableError
+
+VERSION = 1  # Part of every latent recipe: raise it when the same file would give other pixels.
+MAX_PIXELS = 200 * 10**6
+MAX_BYTES = 2 * 10**9
+# Pillow can also open PostScript, by running it. Only plain raster formats are let in.
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "JPEG2000", "PSD", "PPM", "QOI", "TGA")
+DRAFT_MARGIN = 2  # A JPEG is decoded at no less than twice its final size, so that Lanczos still shapes the result.
+TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+@cache
+def _formats() -> list[str]:
+    """Set Pillow up on first use, and return the formats that it can read here."""
+    with suppress(ImportError):
+        import pillow_heif
+
+        pillow_heif.register_heif_opener()
+    if Image.MAX_IMAGE_PIXELS is not None:  # Pillow refuses at twice this value, which by default is under our limit.
+        Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+    warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+    Image.init()
+    return [name for name in FORMATS if name in Image.OPEN]
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    if not data:
+        raise UnusableError("is empty")
+    limit = f"over the limit of {MAX_PIXELS // 10**6} megapixels"
+    try:
+        image = Image.open(io.BytesIO(data), formats=_formats())
+        if image.width * image.height > MAX_PIXELS:
+            raise UnusableError(f"is {image.width}x{image.height}, {limit}")
+        yield image
+    except (UnusableError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise UnusableError(f"is {limit}") from error
+    except UnidentifiedImageError as error:
+        if data[4:8] == b"ftyp" and "HEIF" not in _formats():
+            raise UnusableError("is HEIC, which needs: pip install pillow-heif") from error
+        if data.startswith(b"version https://git-lfs"):
+            raise UnusableError("is a Git LFS pointer; run: git lfs pull") from error
+        raise UnusableError("is damaged, or is not a picture in a known format") from error
+    except Exception as error:  # Decoders raise every kind of exception on damaged files.
+        raise UnusableError(f"cannot be decoded: {error}") from error
+
+
+def _orientation(image: Image.Image, data: bytes) -> int:
+    if image.format == "TIFF":  # Pillow turns these itself.
+        return 1
+    with suppress(Exception):  # Damaged metadata is no reason to lose a whole picture.
+        # Asked for its EXIF, a PNG decodes all its pixels in case the chunk comes after them.
+        exif = Image.Image.getexif(image) if image.format == "PNG" and b"eXIf" not in data else image.getexif()
+        return int(exif.get(ExifTags.Base.Orientation, 1))
+    return 1
+
+
+def _turned(size: tuple[int, int], orientation: int) -> tuple[int, int]:
+    return (size[1], size[0]) if orientation in (5, 6, 7, 8) else size
+
+
+def upright_size(data: bytes) -> tuple[int, int]:
+    """Width and height, from the header."""
+    with _opened(data) as image:
+        return _turned(image.size, _orientation(image, data))
+
+
+def decode(data: bytes, at_least: tuple[int, int] | None = None) -> Image.Image:
+    """The upright sRGB picture. With `at_least`, a JPEG may come out reduced to no less than that size."""
+    with _opened(data) as image:
+        orientation = _orientation(image, data)
+        if at_least and image.format in ("JPEG", "MPO"):
+            image.draft(None, _turned(at_least, orientation))
+        image.load()
+        picture = to_srgb(image)
+        return picture.transpose(TURNS[orientation]) if orientation in TURNS else picture
+
+
+def decode_crop(data: bytes, crop: Crop) -> Image.Image:
+    """The picture as the model sees it."""
+    width, height = crop.resized
+    picture = decode(data, (DRAFT_MARGIN * width, DRAFT_MARGIN * height))
+    across, down = picture.width / width, picture.height / height
+    right, bottom = crop.left + crop.size[0], crop.top + crop.size[1]
+    box = (crop.left * across, crop.top * down, min(right * across, picture.width), min(bottom * down, picture.height))
+    return picture.resize(crop.size, Image.Resampling.LANCZOS, box)

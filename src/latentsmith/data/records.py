@@ -1,0 +1,51 @@
+"""What a dataset yields."""
+
+from dataclasses import dataclass, field
+
+from PIL import Image
+
+from latentsmith.data import images
+from latentsmith.data.files import Blob, UnusableError
+from latentsmith.errors import LatentsmithError
+
+
+@dataclass(frozen=True)
+class Sample:
+    name: str
+    caption: str
+    blob: Blob = field(repr=False)
+    repeats: int = 1
+
+    def read(self) -> bytes:
+        return self.blob.read(images.MAX_BYTES)
+
+    def image(self) -> Image.Image:
+        """The picture: upright, in sRGB, at full size."""
+        try:
+            return images.decode(self.read())
+        except UnusableError as error:
+            raise LatentsmithError(f"{self.name} {error}.") from error
+
+
+@dataclass(frozen=True)
+class Uncaptioned:
+    """A picture that only a trigger word can make into a sample."""
+
+    name: str
+    reason: str
+    blob: Blob
+    repeats: int = 1
+
+
+@dataclass(frozen=True)
+class Skipped:
+    name: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Damaged(Skipped):
+    """A tar or table that broke off part-way, so that an unknown number of samples is lost."""
+
+
+Record = Sample | Uncaptioned | Skipped

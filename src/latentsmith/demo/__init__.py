@@ -1,0 +1,1 @@
+"""A tour of the tool on the starter model."""

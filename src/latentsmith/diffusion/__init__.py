@@ -1,0 +1,1 @@
+"""Noise, training targets and samplers. Knows no networks."""

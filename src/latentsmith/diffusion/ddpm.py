@@ -1,0 +1,101 @@
+"""Variance-preserving diffusion (Ho et al. 2020), predicting the noise or v (Salimans and Ho 2022)."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from latentsmith.diffusion.process import Noised, Process
+from latentsmith.diffusion.schedule import Level, Schedule, Step, Update, first_order, multistep
+from latentsmith.errors import LatentsmithError
+
+LCM_SIGMA_DATA = 0.5  # Luo et al. 2023, appendix B.
+
+
+class Ddpm(Process):
+    """Time is the timestep, from 0 to 999."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        super().__init__(config)
+        self.prediction = config.get("prediction_type", "epsilon")
+        if self.prediction not in ("epsilon", "v_prediction"):
+            raise LatentsmithError(f"The model's prediction_type is {self.prediction!r}, not epsilon or v_prediction.")
+
+    @cached_property
+    def _signal_share(self) -> torch.Tensor:
+        share: torch.Tensor = self._scheduler("DDPMScheduler").alphas_cumprod
+        return share
+
+    def add_noise(self, clean: torch.Tensor, noise: torch.Tensor, quantile: torch.Tensor) -> Noised:
+        count = len(self._signal_share)
+        time = (quantile.cpu() * count).long().clamp(max=count - 1)
+        share = self._signal_share[time].to(clean.device).view(-1, 1, 1, 1)
+        alpha, sigma = share.sqrt(), (1 - share).sqrt()
+        target = noise if self.prediction == "epsilon" else alpha * noise - sigma * clean
+        return Noised(alpha * clean + sigma * noise, time.float().to(clean.device), target)
+
+    def _estimate(self, level: Level) -> tuple[float, float]:
+        if self.prediction == "v_prediction":
+            return level.alpha, -level.sigma
+        if not level.alpha:
+            raise ValueError("it starts at zero signal, where a noise prediction says nothing")
+        return 1 / level.alpha, -level.sigma / level.alpha
+
+    def _schedule(self, sampler: str, steps: int, cells: int) -> Schedule:
+        return {"euler": self._euler, "dpmpp-2m": self._dpm, "ddim": self._ddim, "lcm": self._lcm}[sampler](steps)
+
+    def _euler(self, count: int) -> Schedule:
+        """Karras et al. 2022. Its latents are unscaled (alpha is 1), and are scaled on their way into the network."""
+        scheduler = self._scheduler("EulerDiscreteScheduler")
+        scheduler.set_timesteps(count)
+        sigmas, steps = scheduler.sigmas.tolist(), []
+        for time, sigma, next_sigma in zip(scheduler.timesteps.tolist(), sigmas, sigmas[1:], strict=False):
+            level = _from_ratio(sigma)
+            of_latents, of_prediction = self._estimate(level)
+            update = first_order(Level(1, sigma), Level(1, next_sigma))
+            steps.append(Step(time, (of_latents * level.alpha, of_prediction), update, input_scale=level.alpha))
+        return Schedule(steps, float(scheduler.init_noise_sigma))
+
+    def _dpm(self, count: int) -> Schedule:
+        scheduler = self._dpm_scheduler()
+        scheduler.set_timesteps(count)
+        levels = [_from_ratio(sigma) for sigma in scheduler.sigmas.tolist()]
+        updates = multistep(levels)
+        if scheduler.config.euler_at_final or (scheduler.config.lower_order_final and count < 15):  # As diffusers.
+            updates[-1] = first_order(*levels[-2:])
+        times = scheduler.timesteps.tolist()
+        return Schedule(list(map(Step, times, map(self._estimate, levels), updates)))
+
+    def _ddim(self, count: int) -> Schedule:
+        scheduler = self._scheduler("DDIMScheduler")
+        scheduler.set_timesteps(count)
+        shares, steps = scheduler.alphas_cumprod, []
+        for time in scheduler.timesteps.tolist():
+            next_time = time - len(shares) // count
+            now = _from_share(shares[time])
+            then = _from_share(shares[next_time] if next_time >= 0 else scheduler.final_alpha_cumprod)
+            steps.append(Step(time, self._estimate(now), first_order(now, then)))
+        return Schedule(steps)
+
+    def _lcm(self, count: int) -> Schedule:
+        """Luo et al. 2023: jump to the clean latents, then add fresh noise at the next level."""
+        scheduler = self._scheduler("LCMScheduler")
+        scheduler.set_timesteps(count)
+        times, steps = scheduler.timesteps.tolist(), []
+        levels = [*(_from_share(scheduler.alphas_cumprod[time]) for time in times), Level(1, 0)]
+        for time, now, then in zip(times, levels, levels[1:], strict=False):
+            scaled = time * scheduler.config.timestep_scaling
+            skip = LCM_SIGMA_DATA**2 / (scaled**2 + LCM_SIGMA_DATA**2)
+            out = scaled / math.hypot(scaled, LCM_SIGMA_DATA)
+            steps.append(Step(time, self._estimate(now), Update(then.alpha * skip, then.alpha * out, noise=then.sigma)))
+        return Schedule(steps)
+
+
+def _from_ratio(noise_to_signal: float) -> Level:
+    alpha = 1 / math.hypot(1, noise_to_signal)
+    return Level(alpha, noise_to_signal * alpha)
+
+
+def _from_share(signal_share: torch.Tensor) -> Level:
+    return Level(math.sqrt(signal_share.item()), math.sqrt(1 - signal_share.item()))

@@ -1,0 +1,50 @@
+"""Rectified flow (Liu et al. 2023): a straight line from the clean latents to noise, predicting its direction."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from latentsmith.diffusion.process import Noised, Process
+from latentsmith.diffusion.schedule import Level, Schedule, Step, Update, first_order, multistep
+
+
+def linear_mu(tokens: int) -> float:
+    """FLUX's log shift: 0.5 at 256 tokens and 1.15 at 4096, unclamped."""
+    return 0.5 + (1.15 - 0.5) * (tokens - 256) / (4096 - 256)
+
+
+class Flow(Process):
+    """Time is the noise level sigma, from 0 to 1. `sampling_mu` gives the log shift for some tokens and steps."""
+
+    def __init__(self, config: dict[str, Any], sampling_mu: Callable[[int, int], float]) -> None:
+        super().__init__(config)
+        self._sampling_mu = sampling_mu
+
+    def add_noise(self, clean: torch.Tensor, noise: torch.Tensor, quantile: torch.Tensor) -> Noised:
+        """Logit-normal times (Esser et al. 2024), moved towards noise for larger pictures, as sampling is."""
+        logit = torch.special.ndtri(quantile.cpu().float()) + linear_mu(math.prod(clean.shape[2:]))
+        time = logit.sigmoid().to(clean.device)
+        sigma = time.view(-1, 1, 1, 1)
+        return Noised((1 - sigma) * clean + sigma * noise, time, noise - clean)
+
+    def _schedule(self, sampler: str, steps: int, cells: int) -> Schedule:
+        mu = self._sampling_mu(cells, steps)
+        if sampler == "dpmpp-2m":
+            shift = math.exp(mu) if self.config.get("use_dynamic_shifting") else self.config.get("shift", 1.0)
+            scheduler = self._dpm_scheduler(use_flow_sigmas=True, prediction_type="flow_prediction", flow_shift=shift)
+            scheduler.set_timesteps(steps)
+        else:
+            scheduler = self._scheduler("FlowMatchEulerDiscreteScheduler")
+            scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=mu)
+        levels = [Level(1 - sigma, sigma) for sigma in scheduler.sigmas.tolist()]
+        if sampler == "dpmpp-2m":
+            updates = multistep(levels)
+        elif sampler == "lcm":
+            updates = [Update(0, then.alpha, noise=then.sigma) for then in levels[1:]]
+        else:  # On a straight line, DDIM and Euler are the same step.
+            updates = list(map(first_order, levels, levels[1:]))
+        times = (scheduler.timesteps / scheduler.config.num_train_timesteps).tolist()
+        return Schedule(list(map(Step, times, [(1.0, -level.sigma) for level in levels], updates)))

@@ -1,0 +1,56 @@
+"""What training and sampling need to know about a model's noise."""
+
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import torch
+
+from latentsmith.diffusion.schedule import Schedule
+from latentsmith.errors import LatentsmithError, did_you_mean
+
+SAMPLERS = ("euler", "dpmpp-2m", "ddim", "lcm")
+MAX_STEPS = 999
+
+
+class Noised(NamedTuple):
+    latents: torch.Tensor
+    time: torch.Tensor
+    target: torch.Tensor
+
+
+class Process(ABC):
+    """`config` is the model's scheduler config. diffusers places a sampler's steps from it, and we take them."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        self.config = {key: value for key, value in config.items() if not key.startswith("_")}
+
+    @abstractmethod
+    def add_noise(self, clean: torch.Tensor, noise: torch.Tensor, quantile: torch.Tensor) -> Noised:
+        """A training example. `quantile`, one per sample in (0, 1), picks the time under the process's law."""
+
+    @abstractmethod
+    def _schedule(self, sampler: str, steps: int, cells: int) -> Schedule: ...
+
+    def schedule(self, sampler: str, steps: int, cells: int) -> Schedule:
+        """`cells` is the latents' height times width, on which some schedules depend."""
+        if sampler not in SAMPLERS:
+            known = ", ".join(SAMPLERS)
+            raise LatentsmithError(f"Unknown sampler {sampler!r}.{did_you_mean(sampler, SAMPLERS)} Use one of {known}.")
+        if not 1 <= steps <= MAX_STEPS:
+            raise LatentsmithError(f"Sampling takes from 1 to {MAX_STEPS} steps, not {steps}.")
+        try:
+            return self._schedule(sampler, steps, cells)
+        except (ValueError, ImportError) as error:
+            raise LatentsmithError(f"This model's scheduler cannot take {steps} {sampler} steps: {error}") from error
+
+    def _scheduler(self, name: str, **overrides: Any) -> Any:
+        import diffusers
+
+        # Asking for the unused keys back keeps diffusers from warning about another scheduler's settings.
+        kind = getattr(diffusers, name)
+        return kind.from_config(self.config | overrides, return_unused_kwargs=True)[0]
+
+    def _dpm_scheduler(self, **overrides: Any) -> Any:
+        """The model's config may be for another variant of this solver."""
+        solver = {"algorithm_type": "dpmsolver++", "solver_order": 2, "solver_type": "midpoint"}
+        return self._scheduler("DPMSolverMultistepScheduler", **solver, **overrides)

@@ -1,0 +1,87 @@
+"""A sampler as data, and the one loop that runs any of them."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+
+class Level(NamedTuple):
+    """A noise level: `latents = alpha * clean + sigma * noise`."""
+
+    alpha: float
+    sigma: float
+
+    @property
+    def log_snr(self) -> float:
+        """The λ of DPM-Solver: log(alpha / sigma)."""
+        return math.inf if not self.sigma else -math.inf if not self.alpha else math.log(self.alpha / self.sigma)
+
+
+class Update(NamedTuple):
+    """The weights of the next latents' four terms. `previous` is the last step's estimate."""
+
+    latents: float
+    estimate: float
+    previous: float = 0.0
+    noise: float = 0.0
+
+
+@dataclass(frozen=True)
+class Step:
+    """Predict at `time` from `input_scale * latents`; estimate the clean latents; update.
+
+    `estimate` holds the weights of the latents and of the prediction in that estimate.
+    """
+
+    time: float
+    estimate: tuple[float, float]
+    update: Update
+    input_scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    steps: Sequence[Step]
+    noise_scale: float = 1.0
+
+
+def first_order(now: Level, then: Level) -> Update:
+    """Keep the implied noise and change its weight: Euler, DDIM (Song et al. 2021) and DPM-Solver++ 1 alike."""
+    kept = then.sigma / now.sigma
+    return Update(kept, then.alpha - kept * now.alpha)
+
+
+def second_order(before: Level, now: Level, then: Level) -> Update:
+    """DPM-Solver++ 2M (Lu et al. 2022, algorithm 2): extrapolate the estimate through the previous one."""
+    update = first_order(now, then)
+    last_stride, stride = now.log_snr - before.log_snr, then.log_snr - now.log_snr
+    if not last_stride or math.isinf(stride):
+        return update
+    lean = stride / last_stride / 2
+    return Update(update.latents, update.estimate * (1 + lean), -update.estimate * lean)
+
+
+def multistep(levels: Sequence[Level]) -> list[Update]:
+    """Second-order updates between levels, after a first step that has no history."""
+    return [first_order(*levels[:2]), *map(second_order, levels, levels[1:], levels[2:])]
+
+
+def denoise(
+    schedule: Schedule,
+    predict: Callable[[torch.Tensor, float], torch.Tensor],
+    noise: torch.Tensor,
+    fresh_noise: Callable[[], torch.Tensor],
+) -> Iterator[torch.Tensor]:
+    """Yield the latents after each step."""
+    latents, previous = noise * schedule.noise_scale, torch.zeros_like(noise)
+    for step in schedule.steps:
+        prediction = predict(latents * step.input_scale, step.time)
+        estimate = step.estimate[0] * latents + step.estimate[1] * prediction
+        latents = step.update.latents * latents + step.update.estimate * estimate + step.update.previous * previous
+        if step.update.noise:
+            latents = latents + step.update.noise * fresh_noise()
+        previous = estimate
+        yield latents

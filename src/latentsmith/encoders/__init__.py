@@ -1,0 +1,1 @@
+"""Text to named tensors. Knows no denoisers."""

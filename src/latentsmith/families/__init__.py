@@ -1,0 +1,1 @@
+"""How each model reads text, latents and time. Knows nothing of caching, training or export."""

@@ -1,0 +1,1 @@
+"""Low-rank adapters and their spellings. Knows no family names: it is handed a key map."""

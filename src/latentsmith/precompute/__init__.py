@@ -1,0 +1,1 @@
+"""Filling the store from a dataset."""

@@ -1,0 +1,64 @@
+"""The geometry of a line chart, for a template to draw as SVG."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+WIDTH, HEIGHT = 520, 240
+LEFT, RIGHT, TOP, BOTTOM = 52, 504, 12, 212
+MAX_POINTS = 400
+
+
+@dataclass(frozen=True)
+class Chart:
+    """Coordinates are the SVG's. Ticks are a coordinate and its label."""
+
+    faint: list[tuple[float, float]]
+    line: list[tuple[float, float]]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    latest: float
+    box: tuple[int, int, int, int, int, int] = (WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM)
+
+
+def line_chart(series: Sequence[tuple[int, float]], last_step: int, smooth: bool) -> Chart | None:
+    """With `smooth`, the line is a moving average, over a faint line of the values themselves."""
+    if not series:
+        return None
+    steps, values = np.array(series, dtype=float).T
+    line = _moving_average(values) if smooth else values
+    groups = np.array_split(np.arange(len(steps)), min(len(steps), MAX_POINTS))
+    steps, values, shown = (np.array([each[group].mean() for group in groups]) for each in (steps, values, line))
+    y_ticks = _ticks(min(values.min(), shown.min()), max(values.max(), shown.max()))
+
+    def x(step: float) -> float:
+        return round(float(LEFT + (RIGHT - LEFT) * step / last_step), 1)
+
+    def y(value: float) -> float:
+        return round(float(BOTTOM - (BOTTOM - TOP) * (value - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])), 1)
+
+    return Chart(
+        faint=[(x(step), y(value)) for step, value in zip(steps, values, strict=True)] if smooth else [],
+        line=[(x(step), y(value)) for step, value in zip(steps, shown, strict=True)],
+        x_ticks=[(x(tick), f"{tick:,.0f}") for tick in _ticks(0, last_step) if tick <= last_step and tick.is_integer()],
+        y_ticks=[(y(tick), f"{tick:.6g}") for tick in y_ticks],
+        latest=float(line[-1]),
+    )
+
+
+def _moving_average(values: np.ndarray) -> np.ndarray:
+    window, sums = max(len(values) // 20, 1), np.concatenate([[0], values.cumsum()])
+    ends = np.arange(1, len(values) + 1)
+    starts = np.maximum(ends - window, 0)
+    return np.asarray((sums[ends] - sums[starts]) / (ends - starts))
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """About five round numbers that take in `low` and `high`."""
+    span = max(high - low, abs(high) * 1e-3, 1e-9)
+    power = 10.0 ** math.floor(math.log10(span / 5))
+    stride = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= span / 5)
+    first = math.floor(low / stride)
+    return [index * stride for index in range(first, max(math.ceil(high / stride), first + 1) + 1)]

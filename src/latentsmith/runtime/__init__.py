@@ -1,0 +1,1 @@
+"""The machine: devices, files, threads and the terminal."""

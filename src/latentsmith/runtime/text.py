@@ -1,0 +1,44 @@
+"""Reading text as editors and spreadsheets save it."""
+
+import codecs
+
+# UTF-32 comes first, since its little-endian mark begins with UTF-16's.
+MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+WESTERN_SHARE = 0.3  # Western text is mostly ASCII. Cyrillic and East Asian code pages are far above this share.
+
+
+def unicode_encoding(head: bytes) -> str:
+    """Which Unicode encoding a file that begins with `head` is in, if it is in one."""
+    for mark, encoding in MARKS:
+        if head.startswith(mark):
+            return encoding
+    even, odd = head[0::2].count(0), head[1::2].count(0)
+    if abs(even - odd) > len(head) / 4:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8-sig"
+
+
+def decode_text(data: bytes) -> str:
+    """Decode Unicode or Windows-1252. Other code pages cannot be told apart, so they raise `ValueError`."""
+    encoding = unicode_encoding(data[:1024])
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        high = sum(byte > 127 for byte in data)
+        western = encoding == "utf-8-sig" and high <= max(2, WESTERN_SHARE * len(data))
+        text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace") if western else "\ufffd"
+        if "\ufffd" in text:
+            raise ValueError("is not in UTF-8, UTF-16 or Windows-1252; save it as UTF-8") from None
+    if "\0" in text.rstrip("\0"):
+        raise ValueError("is not text")
+    return text.rstrip("\0")
+
+
+def well_formed(text: str) -> str:
+    """Spell out what UTF-8 cannot hold: the stray bytes of a file name, or half a surrogate pair from JSON."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,47 @@
+"""From conditioning to latents, and from latents to pictures."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from PIL import Image
+
+from latentsmith.diffusion.schedule import denoise
+from latentsmith.encoders.base import Conditioning
+from latentsmith.errors import LatentsmithError
+from latentsmith.families.base import Denoiser, Family
+from latentsmith.runtime.devices import Placement, dtype_name
+from latentsmith.sampling.request import Request
+
+
+@torch.no_grad()
+def generate(
+    family: Family, denoiser: Denoiser, request: Request, prompt: Conditioning, negative: Conditioning
+) -> Iterator[torch.Tensor]:
+    """Yield the latents after each step. Both conditionings are of one caption, with no batch axis."""
+    device = next(denoiser.parameters()).device
+    captions = [negative, prompt] if request.is_guided else [prompt]
+    conditioning = {name: torch.stack([caption[name].to(device) for caption in captions]) for name in prompt}
+
+    def predict(latents: torch.Tensor, time: float) -> torch.Tensor:
+        times = torch.full((len(captions),), float(time), device=device)
+        both: torch.Tensor = denoiser(latents.expand(len(captions), -1, -1, -1), times, conditioning)
+        return both[:1] + request.guidance * (both[1:] - both[:1]) if request.is_guided else both
+
+    generator = torch.Generator("cpu").manual_seed(request.seed)
+    noise = torch.randn(request.shape, generator=generator).to(device)
+    yield from denoise(request.schedule, predict, noise, lambda: family.step_noise(request.shape, generator).to(device))
+
+
+@torch.no_grad()
+def decode(family: Family, placement: Placement, latents: Sequence[torch.Tensor]) -> list[Image.Image]:
+    """Load the decoder, use it and let it go. One that overflows in 16 bits is run again in float32."""
+    if not all(each.isfinite().all() for each in latents):
+        advice = "Check its weights and LoRAs." if placement.dtype == torch.float32 else "Try --dtype float32."
+        raise LatentsmithError(f"The model gave values that are not finite, in {dtype_name(placement.dtype)}. {advice}")
+    for attempt in dict.fromkeys((placement, placement.in_float32())):
+        decoder = family.autoencoder.load_decoder(attempt)
+        pixels = [decoder(each)[0].float().cpu() for each in latents]
+        if all(each.isfinite().all() for each in pixels):
+            levels = [((each / 2 + 0.5).clamp(0, 1) * 255).round().byte() for each in pixels]
+            return [Image.fromarray(each.permute(1, 2, 0).numpy()) for each in levels]
+    raise LatentsmithError(f"{family.autoencoder.component} gives values that are not finite. Try another with --vae.")

@@ -1,0 +1,96 @@
+"""What to draw, with the model's defaults filled in and checked before any weights are loaded."""
+
+import math
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from latentsmith.diffusion.schedule import Schedule
+from latentsmith.errors import LatentsmithError
+from latentsmith.families.base import Family
+from latentsmith.runtime.files import PathLike, absolute
+from latentsmith.runtime.progress import note
+from latentsmith.weights.runs import RunFolder
+
+MAX_SIDE = 8192
+Size = str | int | tuple[int, int]
+LoraChoice = PathLike | tuple[PathLike, float]
+
+
+@dataclass(frozen=True)
+class Request:
+    size: tuple[int, int]
+    shape: tuple[int, int, int, int]  # Of the latents.
+    sampler: str
+    schedule: Schedule
+    guidance: float
+    seed: int
+
+    @property
+    def is_guided(self) -> bool:
+        return self.guidance > 1
+
+
+def make_request(
+    family: Family,
+    seed: int,
+    size: Size | None = None,
+    steps: int | None = None,
+    guidance: float | None = None,
+    sampler: str | None = None,
+) -> Request:
+    spec, cell = family.spec, family.autoencoder.reduction
+    width, height = _parse_size(spec.resolution if size is None else size, cell)
+    guidance = spec.guidance if guidance is None else guidance
+    if not 0 <= guidance < math.inf:
+        raise LatentsmithError(f"Guidance must be 0 or more, not {guidance}.")
+    if spec.trains_better_as and guidance > 1:
+        note(f"This model is distilled and takes no guidance, so {guidance} is not used.")
+        guidance = 1.0
+    if not 0 <= seed < 2**64:
+        raise LatentsmithError(f"The seed must be from 0 to 2^64 - 1, not {seed}.")
+    sampler, shape = sampler or spec.sampler, (1, family.autoencoder.channels, height // cell, width // cell)
+    schedule = family.process.schedule(sampler, spec.steps if steps is None else steps, shape[2] * shape[3])
+    return Request((width, height), shape, sampler, schedule, guidance, seed)
+
+
+def _parse_size(size: Size, multiple: int) -> tuple[int, int]:
+    text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size)
+    if not (match := re.fullmatch(r"\s*([0-9]{1,9})\s*(?:[xX×]\s*([0-9]{1,9})\s*)?", text)):
+        raise LatentsmithError(f"The size {text!r} should be WIDTHxHEIGHT, such as 1024x768.")
+    width, height = int(match[1]), int(match[2] or match[1])
+    near = [min(max(round(side / multiple), 1) * multiple, MAX_SIDE) for side in (width, height)]
+    if near != [width, height]:
+        raise LatentsmithError(
+            f"This model draws sides that are multiples of {multiple}, up to {MAX_SIDE}. "
+            f"Try {near[0]}x{near[1]} in place of {width}x{height}."
+        )
+    return width, height
+
+
+def parse_loras(choices: LoraChoice | Sequence[LoraChoice]) -> list[tuple[Path, float]]:
+    """Each choice is `FILE`, `FILE:STRENGTH` or a pair. A run folder stands for its LoRA."""
+    is_pair = isinstance(choices, tuple) and len(choices) == 2 and isinstance(choices[1], int | float)
+    listed = [choices] if is_pair or isinstance(choices, str | os.PathLike) else choices
+    return [_parse_lora(choice) for choice in listed]  # type: ignore[arg-type]
+
+
+def _parse_lora(choice: LoraChoice) -> tuple[Path, float]:
+    if isinstance(choice, tuple | list):
+        name, strength = os.fspath(choice[0]), float(choice[1])
+    else:
+        name, strength = os.fspath(choice), 1.0
+        # Only a number after the last colon is a strength, so `C:\a.safetensors` keeps its drive.
+        if not os.path.exists(name) and (match := re.fullmatch(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)", name)):
+            name, strength = match[1], float(match[2])
+    path = Path(absolute(name))
+    path = RunFolder(path).lora if os.path.isdir(path) else path
+    if not os.path.isfile(path):
+        raise LatentsmithError(
+            f"There is no LoRA at {path}. Give FILE or FILE:STRENGTH, such as style.safetensors:0.8."
+        )
+    if not math.isfinite(strength):
+        raise LatentsmithError(f"The strength of {name} must be a finite number.")
+    return path, strength

@@ -1,0 +1,1 @@
+"""Content-addressed, checksummed, crash-safe storage of named tensors. Knows nothing of what they mean."""

@@ -1,0 +1,67 @@
+"""The two files of one write: a safetensors shard, and the Parquet commit that describes it."""
+
+import json
+import struct
+from collections.abc import Mapping
+from itertools import groupby
+from typing import NamedTuple
+
+import pyarrow
+import pyarrow.parquet
+import torch
+from safetensors.torch import save
+
+from latentsmith.runtime.devices import dtype_name
+from latentsmith.store.entries import Entry, Part, checksum
+
+PART_FIELDS = [
+    ("name", pyarrow.string()),
+    ("offset", pyarrow.int64()),
+    ("length", pyarrow.int64()),
+    ("shape", pyarrow.list_(pyarrow.int64())),
+    ("dtype", pyarrow.string()),
+    ("checksum", pyarrow.string()),
+]
+SCHEMA = pyarrow.schema([("key", pyarrow.string()), *PART_FIELDS])
+
+
+class Commit(NamedTuple):
+    entries: list[Entry]
+    stamp: str  # The shard's size and version just after it was written. While they stand, it need not be reread.
+
+
+def encode_shard(shard: str, entries: Mapping[str, Mapping[str, torch.Tensor]]) -> tuple[bytes, list[Entry]]:
+    data = save({f"{key}/{name}": tensor for key, tensors in entries.items() for name, tensor in tensors.items()})
+    start = 8 + struct.unpack_from("<Q", data)[0]
+    header = json.loads(data[8:start])
+
+    def part(key: str, name: str, tensor: torch.Tensor) -> Part:
+        begin, end = (start + offset for offset in header[f"{key}/{name}"]["data_offsets"])
+        shape, dtype = list(tensor.shape), dtype_name(tensor.dtype)
+        return Part(
+            name, begin, end - begin, shape, dtype, checksum(key, name, shape, dtype, memoryview(data)[begin:end])
+        )
+
+    return data, [Entry(key, shard, [part(key, *item) for item in tensors.items()]) for key, tensors in entries.items()]
+
+
+def encode_commit(commit: Commit) -> bytes:
+    rows = [{"key": entry.key, **part._asdict()} for entry in commit.entries for part in entry.parts]
+    schema = SCHEMA.with_metadata({"stamp": commit.stamp, "entries": str(len(commit.entries))})
+    sink = pyarrow.BufferOutputStream()
+    table = pyarrow.Table.from_pylist(rows, schema)
+    pyarrow.parquet.write_table(table, sink, compression="zstd", write_page_checksum=True, write_statistics=False)
+    return bytes(sink.getvalue())
+
+
+def decode_commit(shard: str, data: bytes) -> Commit | None:
+    """None for a commit that is cut short or damaged. Parquet's footer comes last, and its pages have checksums."""
+    try:
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data), page_checksum_verification=True)
+        table = file.read(use_threads=False).select(SCHEMA.names).cast(SCHEMA)
+        rows = zip(*table.to_pydict().values(), strict=True)
+        entries = [Entry(key, shard, [Part(*row[1:]) for row in group]) for key, group in groupby(rows, lambda r: r[0])]
+        described = file.metadata.metadata
+        return Commit(entries, described[b"stamp"].decode()) if len(entries) == int(described[b"entries"]) else None
+    except (pyarrow.ArrowException, OSError, ValueError, KeyError, TypeError):
+        return None

@@ -1,0 +1,57 @@
+"""Where an entry's tensors lie, and reading them back against their checksums."""
+
+import hashlib
+import json
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+
+from latentsmith.errors import LatentsmithError
+
+
+class Part(NamedTuple):
+    """One tensor: `length` bytes at `offset` in its shard."""
+
+    name: str
+    offset: int
+    length: int
+    shape: list[int]
+    dtype: str
+    checksum: str
+
+
+class Entry(NamedTuple):
+    key: str
+    shard: str
+    parts: list[Part]
+
+
+class DamagedEntryError(LatentsmithError):
+    """An entry's bytes are missing, or are not the ones that were committed."""
+
+
+def content_key(*inputs: Any) -> str:
+    """128 bits of SHA-256 over some JSON values."""
+    return hashlib.sha256(json.dumps(inputs, sort_keys=True, separators=(",", ":")).encode()).hexdigest()[:32]
+
+
+def checksum(key: str, name: str, shape: list[int], dtype: str, data: bytes | memoryview) -> str:
+    """Covers the description too, so that a damaged commit cannot hand out another entry's bytes."""
+    digest = xxhash.xxh3_64(json.dumps([key, name, shape, dtype]).encode())
+    digest.update(data)
+    return digest.hexdigest()
+
+
+def read_entry(filesystem: Any, shard_path: str, entry: Entry) -> dict[str, torch.Tensor]:
+    """One ranged read per tensor."""
+    tensors = {}
+    for part in entry.parts:
+        try:
+            data = filesystem.cat_file(shard_path, start=part.offset, end=part.offset + part.length)
+        except FileNotFoundError as error:
+            raise DamagedEntryError(f"The shard {shard_path} is missing.") from error
+        if checksum(entry.key, part.name, part.shape, part.dtype, data) != part.checksum:
+            raise DamagedEntryError(f"Entry {entry.key} in {shard_path} fails its checksum.")
+        tensors[part.name] = torch.frombuffer(bytearray(data), dtype=getattr(torch, part.dtype)).reshape(part.shape)
+    return tensors

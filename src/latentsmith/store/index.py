@@ -1,0 +1,58 @@
+"""Which keys a shelf holds, and where."""
+
+import json
+from typing import Any
+
+from latentsmith.runtime.memo import Memo, listed_stamp
+from latentsmith.runtime.scratch import scratch_database
+from latentsmith.store.commits import Commit
+from latentsmith.store.entries import Entry, Part
+from latentsmith.store.shelf import Shelf
+
+
+class Index:
+    """The whole commits that were there at the last `refresh`, less any entries known to be damaged."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self.shelf = shelf
+        self._seen: set[str] = set()
+        self._database = scratch_database("CREATE TABLE entries (key PRIMARY KEY, shard, parts) WITHOUT ROWID")
+        self.refresh()
+
+    def refresh(self) -> None:
+        # Commits are listed first: a shard is written before its commit, so it is then sure to be listed too.
+        new = [shard for shard in self.shelf.listing("commits", ".parquet") if shard not in self._seen]
+        shards, damaged = self.shelf.listing("shards", ".safetensors"), self.shelf.damaged()
+        with Memo("damaged keys") as memo:
+            for shard in new:
+                if shard in shards and (commit := self.shelf.commit(shard)):
+                    self._seen.add(shard)
+                    bad = self._check_if_touched(shard, shards[shard], commit, memo)
+                    good = (e for e in commit.entries if e.key not in bad and (shard, e.key) not in damaged)
+                    rows = [(entry.key, shard, json.dumps(entry.parts)) for entry in good]
+                    self._database.executemany("INSERT OR IGNORE INTO entries VALUES (?, ?, ?)", rows)
+
+    def _check_if_touched(self, shard: str, info: dict[str, Any], commit: Commit, memo: Memo) -> set[str]:
+        """The damaged keys of a shard that was changed or copied since its commit. Others are not read here."""
+        path, stamp = self.shelf.shard_path(shard), listed_stamp(info)
+        if stamp is None or stamp == commit.stamp:
+            return set()
+        if (bad := memo.recall(path, stamp)) is None:
+            bad = [entry.key for entry in commit.entries if not self.shelf.is_intact(entry)]
+            memo.remember(path, stamp, bad)
+        return set(bad)
+
+    def __contains__(self, key: object) -> bool:
+        return self._database.execute("SELECT 1 FROM entries WHERE key = ?", (key,)).fetchone() is not None
+
+    def __getitem__(self, key: str) -> Entry:
+        row = self._database.execute("SELECT shard, parts FROM entries WHERE key = ?", (key,)).fetchone()
+        if row is None:
+            raise KeyError(key)
+        return Entry(key, row[0], [Part(*part) for part in json.loads(row[1])])
+
+    def __len__(self) -> int:
+        return int(self._database.execute("SELECT count(*) FROM entries").fetchone()[0])
+
+    def close(self) -> None:
+        self._database.close()

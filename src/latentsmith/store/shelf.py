@@ -1,0 +1,146 @@
+"""A store, and its shelves: one folder for all the entries of one recipe."""
+
+import json
+import os
+import posixpath
+import secrets
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from latentsmith.errors import LatentsmithError, explain_os_errors
+from latentsmith.runtime.files import PathLike, absolute, cache_home, is_local, open_filesystem
+from latentsmith.store.commits import Commit, decode_commit
+from latentsmith.store.entries import DamagedEntryError, Entry, content_key, read_entry
+
+FORMAT = 1
+KINDS = ("latents", "text")
+
+
+def fresh_name() -> str:
+    """Unique among any number of writers, and roughly in order of time, so that the older of two copies wins."""
+    return f"{time.time_ns() // 1000:014x}{secrets.token_hex(9)}"
+
+
+class Store:
+    def __init__(self, location: PathLike | None = None) -> None:
+        self.location = absolute(location or cache_home() / "store")
+        self.filesystem, root = open_filesystem(self.location)
+        self.root = root.rstrip("/")
+        if is_local(self.filesystem) and os.path.isfile(self.root):
+            raise LatentsmithError(f"The store {self.location} is a file. Give --store a folder.")
+
+    def shelf(self, kind: str, recipe: dict[str, Any]) -> "Shelf":
+        versioned = {"format": FORMAT} | recipe
+        return Shelf(self, kind, content_key(versioned), versioned)
+
+    def shelves(self) -> Iterator["Shelf"]:
+        for kind in KINDS:
+            for name in self.list(f"{self.root}/{kind}"):
+                if name.startswith("."):
+                    continue
+                recipe = {}
+                with suppress(OSError, ValueError, TypeError):  # The next writer replaces one that was cut short.
+                    recipe = dict(json.loads(self.filesystem.cat_file(f"{self.root}/{kind}/{name}/recipe.json")))
+                if recipe.get("format", FORMAT) != FORMAT:
+                    raise LatentsmithError(f"{self.location} was written by a newer latentsmith. Upgrade to read it.")
+                yield Shelf(self, kind, name, recipe)
+
+    def list(self, folder: str) -> dict[str, dict[str, Any]]:
+        """The details of a folder's files by name, in order. Nothing, if there is no such folder."""
+        self.filesystem.invalidate_cache()
+        with explain_os_errors(f"read the store {self.location}"):
+            try:
+                listing = self.filesystem.ls(folder, detail=True)
+            except FileNotFoundError:
+                return {}
+        return {posixpath.basename(info["name"].rstrip("/")): info for info in sorted(listing, key=lambda i: i["name"])}
+
+    def write(self, path: str, data: bytes) -> None:
+        """Return only once the bytes would survive a power cut."""
+        with explain_os_errors(f"write to the store {self.location}"):
+            if not is_local(self.filesystem):
+                self.filesystem.pipe_file(path, data)
+                return
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            try:
+                with open(path, "wb") as stream:
+                    stream.write(data)
+                    stream.flush()
+                    os.fsync(stream.fileno())
+            except OSError:
+                with suppress(OSError):  # On a full disk, give back what the half-written file took.
+                    os.unlink(path)
+                raise
+
+    def free_bytes(self) -> int | None:
+        if not is_local(self.filesystem):
+            return None
+        return shutil.disk_usage(next(p for p in (Path(self.root), *Path(self.root).parents) if p.exists())).free
+
+
+@dataclass(frozen=True)
+class Shelf:
+    store: Store
+    kind: str
+    name: str
+    recipe: dict[str, Any]
+
+    @property
+    def path(self) -> str:
+        return f"{self.store.root}/{self.kind}/{self.name}"
+
+    def shard_path(self, shard: str) -> str:
+        return f"{self.path}/shards/{shard}.safetensors"
+
+    def commit_path(self, shard: str) -> str:
+        return f"{self.path}/commits/{shard}.parquet"
+
+    def listing(self, folder: str, suffix: str) -> dict[str, dict[str, Any]]:
+        files = self.store.list(f"{self.path}/{folder}")
+        return {name.removesuffix(suffix): info for name, info in files.items() if name.endswith(suffix)}
+
+    def commit(self, shard: str) -> Commit | None:
+        with explain_os_errors(f"read {self.commit_path(shard)}"):
+            try:
+                return decode_commit(shard, self.store.filesystem.cat_file(self.commit_path(shard)))
+            except FileNotFoundError:
+                return None
+
+    def read(self, entry: Entry) -> dict[str, torch.Tensor]:
+        """Read an entry. A damaged one is set aside, so that the next job encodes it again."""
+        try:
+            return self._read(entry)
+        except DamagedEntryError:
+            self.set_aside([entry])
+            raise
+
+    def _read(self, entry: Entry) -> dict[str, torch.Tensor]:
+        with explain_os_errors(f"read {self.shard_path(entry.shard)}"):
+            return read_entry(self.store.filesystem, self.shard_path(entry.shard), entry)
+
+    def is_intact(self, entry: Entry) -> bool:
+        try:
+            self._read(entry)
+        except DamagedEntryError:
+            return False
+        return True
+
+    def set_aside(self, entries: Iterable[Entry]) -> None:
+        if pairs := [(entry.shard, entry.key) for entry in entries]:
+            with suppress(LatentsmithError):  # A read-only store can still be checked.
+                self.store.write(f"{self.path}/damaged/{fresh_name()}.json", json.dumps(pairs).encode())
+
+    def damaged(self) -> set[tuple[str, str]]:
+        """The shard and key of each entry that was set aside."""
+        pairs: set[tuple[str, str]] = set()
+        for info in self.listing("damaged", ".json").values():
+            with suppress(OSError, ValueError, TypeError):
+                pairs |= {(shard, key) for shard, key in json.loads(self.store.filesystem.cat_file(info["name"]))}
+        return pairs

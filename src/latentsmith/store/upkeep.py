@@ -1,0 +1,87 @@
+"""`store status` and `store verify`."""
+
+from contextlib import closing
+from typing import Any, TypedDict
+
+from latentsmith.errors import LatentsmithError
+from latentsmith.runtime.files import PathLike
+from latentsmith.runtime.progress import progress_bar
+from latentsmith.store.entries import Entry
+from latentsmith.store.index import Index
+from latentsmith.store.shelf import Shelf, Store
+
+
+class ShelfStatus(TypedDict):
+    kind: str
+    name: str
+    entries: int
+    bytes: int
+    recipe: dict[str, Any]
+
+
+class Status(TypedDict):
+    store: str
+    entries: int
+    bytes: int
+    shelves: list[ShelfStatus]
+
+
+class Damage(TypedDict):
+    shard: str
+    key: str
+
+
+class Verdict(TypedDict):
+    store: str
+    checked: int
+    damaged: list[Damage]  # Entries that have no good copy.
+    unfinished: list[str]  # Shards with no whole commit: a job is writing them, or was killed. Nothing reads them.
+
+
+def _open(location: PathLike | None) -> Store:
+    store = Store(location)
+    if location is not None and not store.filesystem.exists(store.root):
+        raise LatentsmithError(f"There is no store at {store.location}. Check the path.")
+    return store
+
+
+def status(store: PathLike | None = None) -> Status:
+    """Count what a store holds."""
+    opened = _open(store)
+    shelves: list[ShelfStatus] = []
+    for shelf in opened.shelves():
+        size = sum(info["size"] for info in shelf.listing("shards", ".safetensors").values())
+        with closing(Index(shelf)) as index:
+            shelves.append(
+                ShelfStatus(kind=shelf.kind, name=shelf.name, entries=len(index), bytes=size, recipe=shelf.recipe)
+            )
+    entries, size = sum(shelf["entries"] for shelf in shelves), sum(shelf["bytes"] for shelf in shelves)
+    return Status(store=opened.location, entries=entries, bytes=size, shelves=shelves)
+
+
+def verify(store: PathLike | None = None) -> Verdict:
+    """Read every entry against its checksum, and set damaged ones aside for the next job to encode again."""
+    opened = _open(store)
+    verdict = Verdict(store=opened.location, checked=0, damaged=[], unfinished=[])
+    for shelf in opened.shelves():
+        _verify_shelf(shelf, verdict)
+    return verdict
+
+
+def _verify_shelf(shelf: Shelf, verdict: Verdict) -> None:
+    shards = sorted({*shelf.listing("commits", ".parquet"), *shelf.listing("shards", ".safetensors")})
+    bad: list[Entry] = []
+    with progress_bar(f"Verifying {shelf.kind}", len(shards)) as bar:
+        for shard in shards:
+            if commit := shelf.commit(shard):
+                verdict["checked"] += len(commit.entries)
+                bad += [entry for entry in commit.entries if not shelf.is_intact(entry)]
+            else:
+                verdict["unfinished"].append(shelf.shard_path(shard))
+            bar.advance()
+    if bad:
+        known = shelf.damaged()
+        shelf.set_aside(entry for entry in bad if (entry.shard, entry.key) not in known)
+        with closing(Index(shelf)) as index:
+            lost = (entry for entry in bad if entry.key not in index or not shelf.is_intact(index[entry.key]))
+            verdict["damaged"] += [Damage(shard=shelf.shard_path(entry.shard), key=entry.key) for entry in lost]

@@ -1,0 +1,96 @@
+"""Adding entries to a shelf. Any number of writers may share one, with no lock and no rename."""
+
+import json
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Self
+
+import torch
+
+from latentsmith.errors import explain_os_errors
+from latentsmith.runtime.devices import all_finite
+from latentsmith.runtime.memo import listed_stamp
+from latentsmith.store.commits import Commit, encode_commit, encode_shard
+from latentsmith.store.shelf import Shelf, fresh_name
+
+COMMIT_SECONDS = 20  # The most work that a kill can cost.
+SHARD_BYTES = 128 * 2**20
+SHARD_ENTRIES = 2048
+
+
+class Writer:
+    """Commits on a thread of its own: when a shard is full, when time is up, and on leaving, even by an error."""
+
+    def __init__(self, shelf: Shelf) -> None:
+        self._shelf = shelf
+        self._entries: dict[str, dict[str, torch.Tensor]] = {}
+        self._bytes = 0
+        self._closing = self._has_recipe = False
+        self._failure: Exception | None = None
+        self._changed = threading.Condition()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def add(self, key: str, tensors: Mapping[str, torch.Tensor]) -> None:
+        copies = {name: t.detach().to("cpu", copy=True).contiguous() for name, t in tensors.items()}
+        if not all_finite(copies):
+            raise ValueError(f"Entry {key} holds values that are not finite.")
+        with self._changed:
+            self._changed.wait_for(lambda: self._failure or not self._is_full())
+            if self._failure:
+                raise self._failure
+            self._entries[key] = copies
+            self._bytes += sum(tensor.nbytes for tensor in copies.values())
+            if self._is_full():
+                self._changed.notify_all()
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        with self._changed:
+            self._closing = True
+            self._changed.notify_all()
+        self._thread.join()
+        if self._failure and kind is None:
+            raise self._failure
+
+    def _is_full(self) -> bool:
+        return self._bytes >= SHARD_BYTES or len(self._entries) >= SHARD_ENTRIES
+
+    def _run(self) -> None:
+        is_last = False
+        while not is_last:
+            with self._changed:
+                self._changed.wait_for(lambda: self._closing or self._is_full(), COMMIT_SECONDS)
+                entries, self._entries, self._bytes, is_last = self._entries, {}, 0, self._closing
+                self._changed.notify_all()
+            try:
+                if entries:
+                    self._commit(entries)
+            except Exception as error:  # Raised again on the thread that is adding entries.
+                with self._changed:
+                    self._failure, is_last = error, True
+                    self._changed.notify_all()
+
+    def _commit(self, entries: dict[str, dict[str, torch.Tensor]]) -> None:
+        shelf, store, shard = self._shelf, self._shelf.store, fresh_name()
+        if not self._has_recipe:
+            self._write_recipe()
+        data, described = encode_shard(shard, entries)
+        store.write(shelf.shard_path(shard), data)
+        with explain_os_errors(f"read {shelf.shard_path(shard)}"):
+            stamp = listed_stamp(store.filesystem.info(shelf.shard_path(shard)))
+        store.write(shelf.commit_path(shard), encode_commit(Commit(described, stamp or "")))
+
+    def _write_recipe(self) -> None:
+        path, text = (
+            f"{self._shelf.path}/recipe.json",
+            json.dumps(self._shelf.recipe, indent=2, sort_keys=True).encode(),
+        )
+        with suppress(OSError):
+            self._has_recipe = self._shelf.store.filesystem.cat_file(path) == text
+        if not self._has_recipe:
+            self._shelf.store.write(path, text)
+            self._has_recipe = True

@@ -1,0 +1,94 @@
+"""Taking a run folder, and making sure that going on with it gives the run that it would have been."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import pyarrow.parquet
+import tomli_w
+from filelock import FileLock, Timeout
+
+from latentsmith.errors import LatentsmithError, explain_os_errors, some
+from latentsmith.precompute.manifest import Manifest
+from latentsmith.runtime.files import atomic, write_atomically
+from latentsmith.training.checkpoints import Checkpoint
+from latentsmith.training.settings import TrainSettings
+from latentsmith.weights.runs import FORMAT, RunFolder
+
+# These say where things are. The dataset and the weights are compared by content instead.
+PLACES = ("source", "model", "vae", "out", "store", "device", "gradient_checkpointing")
+
+
+@contextmanager
+def claim(run: RunFolder) -> Iterator[None]:
+    """Hold the folder for one job. The system lets go of the lock however the process ends."""
+    with explain_os_errors(f"use {run.path} as the run folder"):
+        ours = (run.config, run.lora, run.model, run.metrics, run.manifest, run.report, run.previews, run.checkpoints)
+        if run.read_config() is None and (taken := [path.name for path in ours if path.exists()]):
+            raise LatentsmithError(
+                f"{run.path} is not a run, and training would overwrite its {some(taken)}. Choose another --out."
+            )
+        run.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(run.lock, timeout=0)
+        try:
+            lock.acquire()
+        except Timeout as error:
+            raise LatentsmithError(
+                f"Another job is training in {run.path}. Wait for it, or choose another --out."
+            ) from error
+    try:
+        yield
+    finally:
+        lock.release()
+        with suppress(OSError):  # Some systems delete a released lock, but it also marks the folder as a run.
+            run.lock.touch()
+
+
+def check_settings(run: RunFolder, settings: TrainSettings) -> None:
+    # A setting that an older version did not record had its default.
+    before = TrainSettings().model_dump() | (run.read_config() or {})
+    changes = [
+        f"{name} was {before[name]!r} and is now {value!r}"
+        for name, value in settings.model_dump(exclude=set(PLACES)).items()
+        if value != before[name] and not (name == "steps" and value > before[name])
+    ]
+    if changes:
+        raise LatentsmithError(
+            f"{run.path} was started with other settings: {'; '.join(changes)}. Only steps may change, and only "
+            f"upwards. Resume with --config {run.config}, or choose a new --out."
+        )
+
+
+def check_model(run: RunFolder, checkpoint: Checkpoint, inputs: dict[str, str]) -> None:
+    if changed := [part for part, fingerprint in inputs.items() if checkpoint.inputs.get(part) != fingerprint]:
+        raise LatentsmithError(
+            f"{run.path} was started with another model: its {some(changed)} changed. "
+            f"Use the model named in {run.config}, as it was, or choose a new --out."
+        )
+
+
+def check_dataset(run: RunFolder, checkpoint: Checkpoint, fingerprint: str, manifest: Manifest) -> None:
+    if checkpoint.inputs["dataset"] == fingerprint:
+        return
+    detail = ""
+    with suppress(OSError, pyarrow.ArrowException):
+        old, new = (
+            each.contents().to_pylist() for each in (Manifest(pyarrow.parquet.read_table(run.manifest)), manifest)
+        )
+        before, after = (Counter((row["latents"], row["text"], row["repeats"]) for row in rows) for rows in (old, new))
+        names = {
+            row["name"]
+            for row in old + new
+            if before[key := (row["latents"], row["text"], row["repeats"])] != after[key]
+        }
+        detail = f" (added, removed or edited: {some(sorted(names))})"
+    raise LatentsmithError(
+        f"The dataset in the source has changed since {run.path} was started{detail}. Put it back, or choose a new --out."
+    )
+
+
+def record(run: RunFolder, settings: TrainSettings, manifest: Manifest) -> None:
+    recorded = {"format": FORMAT} | settings.model_dump(exclude={"out"}, exclude_none=True)
+    write_atomically(run.config, tomli_w.dumps(recorded))
+    with atomic(run.manifest) as scratch:
+        pyarrow.parquet.write_table(manifest.table, scratch, compression="zstd")

@@ -1,0 +1,1 @@
+"""Finding, identifying and streaming weights. Knows no family names."""

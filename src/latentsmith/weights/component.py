@@ -1,0 +1,104 @@
+"""One part of a model, such as its VAE or its tokenizer: a folder of a repository."""
+
+import posixpath
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from latentsmith.weights.repository import Repository
+
+# In order of preference. The Hub often holds several of these for one network, and only one is downloaded.
+WEIGHT_FILES = [
+    name
+    for stems, kind in (
+        (("diffusion_pytorch_model", "model"), "safetensors"),
+        (("diffusion_pytorch_model", "pytorch_model"), "bin"),
+    )
+    for variant in ("", ".bf16", ".fp16")
+    for stem in stems
+    for name in (f"{stem}{variant}.{kind}", f"{stem}.{kind}.index{variant}.json")
+]
+TOKENIZER_FILES = (
+    *("tokenizer.json", "vocab.json", "merges.txt", "spiece.model", "tokenizer.model"),
+    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+)
+# Keys that say who saved a config, from where, or in what precision, and change no result.
+INCIDENTAL = ("_diffusers_version", "_name_or_path", "name_or_path", "transformers_version", "dtype", "torch_dtype")
+
+
+@dataclass(frozen=True)
+class Component:
+    repository: Repository
+    folder: str
+
+    def __str__(self) -> str:
+        return posixpath.join(self.repository.name, self.folder).rstrip("/")
+
+    def _file(self, name: str) -> str:
+        return posixpath.join(self.folder, name)
+
+    def _has(self, name: str) -> bool:
+        return self._file(name) in self.repository.files
+
+    def fetch(self, name: str) -> Path:
+        if not self._has(name):
+            raise self.repository.missing(self._file(name))
+        return self.repository.fetch(self._file(name))
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        return self.repository.read_json(self._file(name))
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.read_json("config.json")
+
+    def _weights_name(self) -> str:
+        name = next((name for name in WEIGHT_FILES if self._has(name)), None)
+        if name is None:
+            raise self.repository.missing(self._file("*.safetensors"))
+        return name
+
+    def weight_files(self, wanted: Callable[[str], bool] = lambda key: True) -> list[str]:
+        """The files that hold the wanted tensors. Other shards are never downloaded."""
+        name = self._weights_name()
+        if not name.endswith(".json"):
+            return [name]
+        shards = sorted({shard for key, shard in self.read_json(name).get("weight_map", {}).items() if wanted(key)})
+        for shard in shards:
+            if not self._has(shard):
+                raise self.repository.missing(self._file(shard))
+        return shards
+
+    def identity(self, wanted: Callable[[str], bool] = lambda key: True) -> dict[str, Any]:
+        """All that makes this network compute what it does, found without loading it."""
+        digests = [self.repository.digest(self._file(name)) for name in self.weight_files(wanted)]
+        return {"config": _essential(self.config), "weights": digests}
+
+    def copy_to(self, folder: Path) -> None:
+        """Copy the configs, any vocabulary and one set of weights, named so that diffusers needs no `variant`."""
+        present = [posixpath.basename(f) for f in self.repository.files if posixpath.dirname(f) == self.folder]
+        copies = {name: name for name in present if name.endswith(("config.json", ".jinja", *TOKENIZER_FILES))}
+        if any(self._has(name) for name in WEIGHT_FILES):
+            copies |= {name: name for name in self.weight_files()}
+            copies[self._weights_name()] = self._weights_name().replace(".fp16", "").replace(".bf16", "")
+        folder.mkdir(parents=True)
+        for name, copy in copies.items():
+            shutil.copyfile(self.fetch(name), folder / copy)
+
+    def tokenizer_files(self) -> list[str]:
+        if not any(self._has(name) for name in TOKENIZER_FILES[:5]):
+            raise self.repository.missing(self._file("tokenizer.json"))
+        return [name for name in TOKENIZER_FILES if self._has(name)]
+
+    def tokenizer_identity(self) -> dict[str, Any]:
+        return {
+            name: _essential(self.read_json(name)) if "config" in name else self.repository.digest(self._file(name))
+            for name in self.tokenizer_files()
+        }
+
+
+def _essential(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key not in INCIDENTAL}

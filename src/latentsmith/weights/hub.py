@@ -1,0 +1,84 @@
+"""Models on the Hugging Face Hub, downloaded one file at a time as stages need them."""
+
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors
+
+from latentsmith.errors import LatentsmithError
+from latentsmith.runtime.progress import note
+from latentsmith.weights.repository import Folder, Repository
+
+TIMEOUT_SECONDS = 15
+ANCHORS = ("model_index.json", "config.json")  # A small file that every pipeline, or every lone network, has.
+
+
+def open_hub(name: str) -> Repository:
+    """Open `owner/model` or `owner/model@revision`. With no connection, use what was downloaded before."""
+    repo, _, revision = name.partition("@")
+    try:
+        info = hub.model_info(repo, revision=revision or None, files_metadata=True, timeout=TIMEOUT_SECONDS)
+    except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
+        for anchor in ANCHORS:
+            if isinstance(path := hub.try_to_load_from_cache(repo, anchor, revision=revision or None), str):
+                if not hub.is_offline_mode():
+                    note(f"The Hub gave no answer for {repo}; using the copy downloaded earlier.")
+                return _Downloaded(Path(path).parent, name)
+        raise _explain(repo, error) from error
+    return _Online(name, info)
+
+
+class _Online(Repository):
+    def __init__(self, name: str, info: hub.ModelInfo) -> None:
+        self.name, self._commit = name, info.sha
+        self._repo, _, revision = name.partition("@")
+        self._digests = {file.rfilename: file.lfs.sha256 if file.lfs else None for file in info.siblings or ()}
+        # Fetching one file by branch records the branch's commit, which is how it is found again offline.
+        for anchor in [anchor for anchor in ANCHORS if anchor in self._digests][:1]:
+            self._download(anchor, revision or None)
+
+    @property
+    def files(self) -> frozenset[str]:
+        return frozenset(self._digests)
+
+    def fetch(self, file: str) -> Path:
+        return self._download(file, self._commit)
+
+    def digest(self, file: str) -> str:
+        return self._digests.get(file) or super().digest(file)
+
+    def _download(self, file: str, revision: str | None) -> Path:
+        try:
+            return Path(hub.hf_hub_download(self._repo, file, revision=revision))
+        except Exception as error:
+            raise _explain(self._repo, error) from error
+
+
+class _Downloaded(Folder):
+    def missing(self, what: str) -> LatentsmithError:
+        return LatentsmithError(
+            f"The {what} of {self.name} has not been downloaded, and the Hub cannot be reached. "
+            "Check the connection and HF_HUB_OFFLINE, then run the command again."
+        )
+
+
+def _explain(repo: str, error: Exception) -> LatentsmithError:
+    login = "run `hf auth login` or set HF_TOKEN"
+    status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+    if isinstance(error, errors.GatedRepoError):
+        message = f"{repo} is gated. Accept its licence at https://huggingface.co/{repo}, then {login}."
+    elif isinstance(error, errors.RevisionNotFoundError):
+        message = f"{repo} has no such revision. Check what follows the @."
+    elif isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
+        message = (
+            f"{repo} is not a folder here, and the Hub does not offer it to you. Check the name. "
+            f"If the model is private or gated, get access at https://huggingface.co/{repo}, then {login}."
+        )
+    elif isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
+        message = f"Cannot download {repo}: {error.strerror}. HF_HOME chooses where downloads go."
+    else:
+        message = (
+            f"{repo} is not a folder here, and the Hub cannot be reached ({type(error).__name__}). Check the "
+            "connection and HF_HUB_OFFLINE, or download the model elsewhere with `hf download` and give its folder."
+        )
+    return LatentsmithError(message)

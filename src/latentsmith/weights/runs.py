@@ -1,0 +1,66 @@
+"""The layout of a run folder. Training writes it, and every command can take one as its MODEL."""
+
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from latentsmith.errors import LatentsmithError
+from latentsmith.runtime.files import RUN_MARKER
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def lock(self) -> Path:
+        return self.path / RUN_MARKER
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.toml"
+
+    @property
+    def lora(self) -> Path:
+        return self.path / "lora.safetensors"
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def manifest(self) -> Path:
+        return self.path / "manifest.parquet"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def previews(self) -> Path:
+        return self.path / "previews"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    def read_config(self) -> dict[str, Any] | None:
+        """The settings that a run recorded, or None if this folder holds no run."""
+        try:
+            config = tomllib.loads(self.config.read_text(encoding="utf-8-sig"))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError) as error:
+            raise LatentsmithError(f"Cannot read {self.config}: {error}.") from error
+        if "format" not in config or "model" not in config:
+            return None
+        if config.pop("format") != FORMAT:
+            raise LatentsmithError(f"{self.path} was written by a newer latentsmith. Upgrade to read it.")
+        return config
