@@ -6,8 +6,11 @@ from functools import cached_property
 
 from latentsmith.errors import LatentsmithError
 
-MAX_ASPECT = 4  # Longer pictures are cropped to this.
+MAX_ASPECT = 5  # No bucket is longer than this, so longer pictures lose their ends.
 MAX_RESOLUTION = 8192
+MIN_FILL = (
+    0.88  # The least share of the square's pixels that a bucket has. Lower means more buckets, and less cropping.
+)
 GRID = 16  # Sides move in steps of a sixteenth of the resolution: 64 pixels at 1024.
 
 
@@ -46,9 +49,8 @@ class Buckets:
         step = max(side // GRID // self.multiple, 1) * self.multiple
         sizes = {(side, side)}
         for short in () if self.square else range(side, 0, -step):
-            longest = side + (side * side // short - side) // step * step
-            for long in (longest, longest - step):  # The shorter one fills the gaps between aspect ratios.
-                if side <= long <= MAX_ASPECT * short:
+            for long in range(side, MAX_ASPECT * short + 1, step):
+                if MIN_FILL * side**2 <= long * short <= side**2:
                     sizes |= {(long, short), (short, long)}
         return sorted(sizes, key=lambda size: (-size[0] * size[1], size))
 

@@ -51,8 +51,10 @@ class Table:
             return Skipped(listed, f"is an address ({name}); download the pictures first"), None
         else:
             relative = posixpath.normpath(listed.replace("\\", "/"))
+            if file := self._find(relative):
+                relative = file.path.removeprefix(self._file.parent.path + "/")
             name = posixpath.normpath(posixpath.join(posixpath.dirname(self._name), relative))
-            if (file := self._find(relative)) is None:
+            if file is None:
                 return Skipped(name, f"is listed in {self._name} ({where}) but does not exist"), None
             blob = file
         try:

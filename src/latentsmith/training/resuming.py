@@ -83,7 +83,7 @@ def check_dataset(run: RunFolder, checkpoint: Checkpoint, fingerprint: str, mani
         }
         detail = f" (added, removed or edited: {some(sorted(names))})"
     raise LatentsmithError(
-        f"The dataset in the source has changed since {run.path} was started{detail}. Put it back, or choose a new --out."
+        f"The dataset has changed since {run.path} was started{detail}. Put it back, or choose a new --out."
     )
 
 

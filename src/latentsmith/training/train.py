@@ -64,7 +64,7 @@ def train(
     family = open_model(given.model, given.vae)
     if family.located.loras:
         raise LatentsmithError(
-            f"{given.model} is a LoRA run, not a base model. To train it further, run its own command with more --steps."
+            f"{given.model} is a LoRA run, not a base model. To go on with it, repeat its command with more --steps."
         )
     if family.spec.trains_better_as:
         note(

@@ -1,0 +1,88 @@
+import json
+import os
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+from support.hub import Hub
+
+# Set before torch and the Hub's client are imported. No test reaches beyond this machine, and each has one core.
+HUB = Hub()
+os.environ |= {"HF_ENDPOINT": HUB.url, "HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "HF_HUB_OFFLINE": "0", "OMP_NUM_THREADS": "1"}
+
+
+def pytest_runtest_setup(item):
+    for device in ("cuda", "mps"):
+        if item.get_closest_marker(device):
+            import torch
+
+            if not getattr(torch, device).is_available():
+                pytest.skip(f"this machine has no {device} device")
+
+
+@pytest.fixture(autouse=True)
+def own_cache_home(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("home")))
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """A function from the name of a tiny stock model to its folder, which tests must not change."""
+    from support import stock
+
+    return cache(lambda name, seed=0: stock.write(name, tmp_path_factory.mktemp("model") / name, seed))
+
+
+@pytest.fixture
+def photos(tmp_path):
+    from support.datasets import write_photos
+
+    return write_photos(tmp_path / "photos")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "downloads"))
+    HUB.reset()
+    return HUB
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process. Gives its `code`, `out` and `err`, and `json` where that was asked for."""
+    from latentsmith.cli.main import run
+
+    def command(*arguments):
+        capsys.readouterr()
+        code = run([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(
+            code=code, out=out, err=err, json=json.loads(out) if "--json" in arguments and out else None
+        )
+
+    return command
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """The names of the folders that weights are read from, in order."""
+    from latentsmith.weights import loading
+
+    seen, read = [], loading._tensors
+    monkeypatch.setattr(loading, "_tensors", lambda path: seen.append(path.parent.name) or read(path))
+    return seen
+
+
+@pytest.fixture
+def train(photos, models, tmp_path):
+    """Train briefly on `photos`, and give the run folder."""
+    from support.runs import QUIET
+
+    import latentsmith
+
+    def run(name="sd15", out="run", source=photos, **settings):
+        latentsmith.train(source, models(name), tmp_path / out, **QUIET | settings)
+        return tmp_path / out
+
+    return run

@@ -1,0 +1,32 @@
+"""Writing small datasets."""
+
+import numpy as np
+from PIL import Image
+
+SHAPES = [(96, 64), (64, 96), (80, 80)]
+
+
+def picture(seed, size=(64, 64)):
+    colours = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
+    return Image.fromarray(colours).resize(size, Image.Resampling.BICUBIC)
+
+
+def write_photos(folder, count=4, shapes=SHAPES):
+    folder.mkdir(parents=True, exist_ok=True)
+    for index in range(count):
+        picture(index, shapes[index % len(shapes)]).save(folder / f"{index}.png")
+        (folder / f"{index}.txt").write_text(f"photo number {index}")
+    return folder
+
+
+def write_files(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
+    return folder
+
+
+def error(image, reference):
+    """The mean absolute difference, on 0-255."""
+    assert image.size == reference.size
+    return np.abs(np.asarray(image, dtype=float) - np.asarray(reference.convert("RGB"), dtype=float)).mean()

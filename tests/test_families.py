@@ -1,0 +1,215 @@
+"""The contract that every family keeps, against stock diffusers and transformers."""
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+from support import stock
+from support.datasets import picture, write_files
+from support.runs import PARITY_DB, ours
+
+import latentsmith
+from latentsmith import LatentsmithError
+from latentsmith.encoders import clip
+from latentsmith.families import flux2_klein
+from latentsmith.families.registry import open_model
+from latentsmith.runtime.devices import Placement
+
+CPU = Placement(torch.device("cpu"), torch.float32)
+CAPTIONS = ["", "a red fox", "café {à} Zürich 夕焼け 🌅\n", "far too long " * 100]
+
+
+@pytest.mark.parametrize("name", stock.FAMILIES)
+def test_text(models, name):
+    family, pipeline = open_model(models(name)), stock.load(models(name))
+    hidden = family.load_text_encoder(CPU).encode(CAPTIONS)["hidden"]
+    with torch.no_grad():
+        options = {"do_classifier_free_guidance": False} if name == "sd15" else {}
+        expected = pipeline.encode_prompt(CAPTIONS, device="cpu", num_images_per_prompt=1, **options)[0]
+    torch.testing.assert_close(hidden, expected, rtol=0, atol=1e-4)
+    assert hidden.shape[1:] == family.spec.text_shapes["hidden"]
+
+
+@pytest.mark.parametrize("name", stock.FAMILIES)
+def test_stored_latents(models, name, tmp_path):
+    write_files(tmp_path / "one", {"a.txt": "a"})
+    picture(0).save(tmp_path / "one" / "a.png")
+    latentsmith.cache(tmp_path / "one", models(name), store=tmp_path / "store", text=False, device="cpu")
+    [shard] = tmp_path.glob("store/latents/*/shards/*")
+    stored = {key.partition("/")[2]: tensor[None] for key, tensor in load_file(shard).items()}
+    pipeline = stock.load(models(name))
+    pixels = pipeline.image_processor.preprocess(picture(0))
+    with torch.no_grad():
+        if name == "klein":
+            expected = {"mean": pipeline._encode_vae_image(pixels, None)}
+        else:
+            posterior = pipeline.vae.encode(pixels).latent_dist
+            expected = {"mean": posterior.mean * 0.18215, "std": posterior.std * 0.18215}
+    torch.testing.assert_close(stored, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("sampler", ["euler", "dpmpp-2m", "ddim", "lcm"])
+@pytest.mark.parametrize("name", stock.BUILDERS)
+def test_pictures(models, name, sampler):
+    options = {"size": (96, 64), "steps": 4, "seed": 5, "negative": "blurry" if sampler != "euler" else ""}
+    expected = stock.draw(stock.load(models(name), sampler), "a red fox", **options)
+    assert stock.psnr(ours(models(name), sampler=sampler, **options), expected) >= PARITY_DB
+
+
+@pytest.mark.parametrize("name", stock.FAMILIES)
+def test_without_guidance(models, name):
+    expected = stock.draw(stock.load(models(name)), "a red fox", guidance=1.0)
+    assert stock.psnr(ours(models(name), guidance=1.0), expected) >= PARITY_DB
+
+
+@pytest.mark.parametrize("name", stock.FAMILIES)
+@pytest.mark.parametrize(
+    "fault", [{"prompt": "a red box"}, {"guidance": 3.5}, {"negative": "x"}, {"sampler": "dpmpp-2m"}]
+)
+def test_parity_notices_a_wrong_input(models, name, fault):
+    assert stock.psnr(ours(models(name), **fault), stock.draw(stock.load(models(name)), "a red fox")) < PARITY_DB
+
+
+def masked_clip(self, ids):
+    return {"hidden": self.network(input_ids=ids, attention_mask=ids != ids[:, -1:]).last_hidden_state}
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "fault"),
+    [
+        ("sd15", (clip.ClipEncoder, "forward"), masked_clip),
+        ("klein", (flux2_klein, "READING"), flux2_klein.Reading(flux2_klein.READING.template, 512, (9, 18, 26))),
+        ("klein", (flux2_klein, "READING"), flux2_klein.Reading("<|im_start|>user\n{prompt}", 512, (9, 18, 27))),
+        ("klein", (flux2_klein, "empirical_mu"), lambda tokens, steps: 1.15),
+        ("klein", (torch, "cartesian_prod"), lambda a, b, real=torch.cartesian_prod: real(a, b).flip(1)),
+    ],
+    ids=["masked pads", "wrong layer", "wrong template", "wrong shift", "swapped rows and columns"],
+)
+def test_parity_notices_a_planted_fault(models, monkeypatch, name, target, fault):
+    expected = stock.draw(stock.load(models(name)), "a red fox")
+    monkeypatch.setattr(*target, fault)
+    assert stock.psnr(ours(models(name)), expected) < PARITY_DB
+
+
+@pytest.mark.parametrize("name", stock.FAMILIES)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_draws_nearly_the_same_picture(models, name, dtype):
+    assert 25 < stock.psnr(ours(models(name), dtype=dtype), ours(models(name))) < np.inf
+
+
+def test_defaults_come_from_the_model(models):
+    specs = [open_model(models(name)).spec for name in ("sd15", "klein", "klein-distilled")]
+    assert [(spec.steps, spec.guidance) for spec in specs] == [(50, 7.5), (50, 4.0), (4, 1.0)]
+
+
+@pytest.mark.parametrize(
+    ("width", "heads", "double", "single", "parameters"),
+    [(2560, 24, 5, 20, 3_875_544_576), (4096, 32, 8, 24, 9_078_581_248)],
+)
+def test_released_klein_sizes_on_the_meta_device(models, tmp_path, width, heads, double, single, parameters):
+    model = stock.copy(models("klein"), tmp_path / "model")
+    blocks = {
+        "num_attention_heads": heads,
+        "num_layers": double,
+        "num_single_layers": single,
+        "attention_head_dim": 128,
+    }
+    stock.edit_json(model / "transformer/config.json", joint_attention_dim=3 * width, axes_dims_rope=[32] * 4, **blocks)
+    qwen = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "vocab_size": 151936}
+    stock.edit_json(
+        model / "text_encoder/config.json",
+        hidden_size=width,
+        intermediate_size={2560: 9728, 4096: 12288}[width],
+        **qwen,
+    )
+    family = open_model(model)
+    network = family.empty_denoiser().to(torch.bfloat16)
+    assert sum(p.numel() for p in network.parameters()) == parameters
+    assert (
+        round(sum(p.numel() for p in family.empty_text_encoder().parameters()) / 1e9, 2)
+        == {2560: 3.11, 4096: 5.83}[width]
+    )
+    with torch.device("meta"):
+        text = {"hidden": torch.empty(1, *family.spec.text_shapes["hidden"])}
+        prediction = family.denoiser_class(network)(torch.empty(1, 128, 56, 72), torch.empty(1), text)
+    assert (prediction.shape, prediction.dtype) == ((1, 128, 56, 72), torch.float32)
+
+
+def test_sd15_as_it_was_released(models, tmp_path):
+    """Old tensor names, half-precision variants, pickled tensors, and a tokenizer as two plain files."""
+    model = stock.copy(models("sd15"), tmp_path / "model")
+    old = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}
+
+    def old_name(key):
+        return next((key.replace(new, name) for new, name in old.items() if new in key), key)
+
+    stock.edit_weights(model / "vae", lambda tensors: {old_name(key): value for key, value in tensors.items()})
+    (model / "vae/diffusion_pytorch_model.safetensors").rename(model / "vae/diffusion_pytorch_model.fp16.safetensors")
+    text = {f"text_model.{key}": value for key, value in load_file(model / "text_encoder/model.safetensors").items()}
+    torch.save(
+        text | {"text_model.embeddings.position_ids": torch.arange(77)[None]}, model / "text_encoder/pytorch_model.bin"
+    )
+    (model / "text_encoder/model.safetensors").unlink()
+    stock.load(models("sd15")).tokenizer.backend_tokenizer.model.save(str(model / "tokenizer"))
+    (model / "tokenizer/tokenizer.json").unlink()
+    assert ours(model).tobytes() == ours(models("sd15")).tobytes()
+
+
+def test_a_pickle_cannot_run_code(models, tmp_path):
+    class Touch:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    model = stock.copy(models("sd15"), tmp_path / "model")
+    (model / "text_encoder/model.safetensors").unlink()
+    torch.save({"weight": Touch()}, model / "text_encoder/pytorch_model.bin")
+    with pytest.raises(LatentsmithError, match="more than tensors"):
+        ours(model)
+    assert not (tmp_path / "ran").exists()
+
+
+def cut_short(path):
+    path.write_bytes(path.read_bytes()[:-9])
+
+
+BROKEN = {
+    "lack conv_in.bias": lambda m: stock.edit_weights(
+        m / "unet", lambda t: {k: t[k] for k in t if k != "conv_in.bias"}
+    ),
+    "have unknown extra": lambda m: stock.edit_weights(m / "unet", lambda t: t | {"extra": torch.ones(1)}),
+    "different models": lambda m: stock.edit_json(m / "unet/config.json", cross_attention_dim=16),
+    "not a whole safetensors": lambda m: cut_short(m / "unet/diffusion_pytorch_model.safetensors"),
+    "has no unet/": lambda m: (m / "unet/diffusion_pytorch_model.safetensors").unlink(),
+    "not valid JSON": lambda m: cut_short(m / "vae/config.json"),
+    "has no model_index": lambda m: (m / "model_index.json").unlink(),
+    "Cannot load the tokenizer": lambda m: cut_short(m / "tokenizer/tokenizer.json"),
+    "takes 9 latent channels": lambda m: stock.edit_json(m / "unet/config.json", in_channels=9),
+    "not of a family": lambda m: stock.edit_json(m / "unet/config.json", addition_embed_type="text_time"),
+}
+
+
+@pytest.mark.parametrize("words", BROKEN)
+def test_loading_is_strict(models, tmp_path, words):
+    model = stock.copy(models("sd15"), tmp_path / "klein-4b")  # The name decides nothing.
+    BROKEN[words](model)
+    with pytest.raises(LatentsmithError, match=words):
+        ours(model)
+
+
+def test_another_vae(models):
+    pipeline = stock.load(models("sd15"))
+    pipeline.vae = diffusers.AutoencoderKL.from_pretrained(models("sd15", seed=1) / "vae")
+    assert (
+        stock.psnr(ours(models("sd15"), vae=models("sd15", seed=1) / "vae"), stock.draw(pipeline, "a red fox"))
+        >= PARITY_DB
+    )
+    with pytest.raises(LatentsmithError, match="needs a VAE of class AutoencoderKL,"):
+        ours(models("sd15"), vae=models("klein"))
+
+
+def test_the_file_is_the_picture_and_says_how_it_was_made(models, tmp_path):
+    image = ours(models("sd15"), out=tmp_path / "new" / "fox.png", seed=7)
+    with Image.open(tmp_path / "new" / "fox.png") as saved:
+        assert saved.tobytes() == image.tobytes() and '"seed": 7' in saved.info["latentsmith"]

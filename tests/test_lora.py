@@ -1,0 +1,156 @@
+import json
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support import stock
+from support.datasets import write_photos
+from support.runs import PARITY_DB, ours
+
+import latentsmith
+from latentsmith import LatentsmithError
+from latentsmith.sampling.request import parse_loras
+
+RANK, ALPHA = 4, 16
+
+
+@pytest.fixture(scope="module", params=stock.FAMILIES)
+def trained(request, models, tmp_path_factory):
+    """A model, and a run on it with alpha four times the rank."""
+    folder, model = tmp_path_factory.mktemp("lora"), models(request.param)
+    settings = {"rank": RANK, "alpha": ALPHA, "lr": 2e-2, "steps": 4, "save_every": 2, "preview_every": 0}
+    latentsmith.train(
+        write_photos(folder / "photos"), model, folder / "run", store=folder / "store", device="cpu", **settings
+    )
+    return model, folder / "run"
+
+
+def with_loras(model, *loras):
+    pipeline = stock.load(model)
+    for index, (path, _) in enumerate(loras):
+        pipeline.load_lora_weights(path.parent, weight_name=path.name, adapter_name=f"a{index}")
+    pipeline.set_adapters([f"a{index}" for index in range(len(loras))], [strength for _, strength in loras])
+    return pipeline
+
+
+def test_stock_diffusers_draws_our_picture_from_our_file(trained):
+    model, run = trained
+    pipeline = with_loras(model, (run / "lora.safetensors", 1.0))
+    assert stock.psnr(ours(run), stock.draw(pipeline, "a red fox")) >= PARITY_DB
+    assert stock.psnr(ours(run), ours(model)) < 45
+    adapted = sum(isinstance(module, peft.tuners.lora.LoraLayer) for module in stock.denoiser(pipeline).modules())
+    assert adapted == sum("lora_A" in key or "lora_down" in key for key in load_file(run / "lora.safetensors"))
+
+
+def test_the_file_is_the_adapter_that_was_trained(trained):
+    """peft itself, given the raw checkpoint and the run's alpha, must draw the same picture."""
+    model, run = trained
+    state = load_file(run / "checkpoints/step-000004/state.safetensors")
+    weights = {key.removeprefix("weights/"): value for key, value in state.items() if key.startswith("weights/")}
+    pipeline = stock.load(model)
+    targets = "|".join({key.partition(".lora_")[0] for key in weights})
+    stock.denoiser(pipeline).add_adapter(peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=targets))
+    assert not stock.denoiser(pipeline).load_state_dict(weights, strict=False).unexpected_keys
+    assert stock.psnr(ours(run), stock.draw(pipeline, "a red fox")) >= PARITY_DB
+
+
+def test_the_file_needs_no_header_to_be_scaled_right(trained):
+    """ComfyUI reads only `.alpha` tensors, and knows kohya's names for UNets."""
+    model, run = trained
+    tensors = load_file(run / "lora.safetensors")
+    assert all(key.startswith("lora_unet_" if model.name == "sd15" else "transformer.") for key in tensors)
+    assert {value.item() for key, value in tensors.items() if "alpha" in key} == (
+        {RANK} if model.name == "sd15" else set()
+    )
+    assert (run / "lora.safetensors").stat().st_mode == (run / "config.toml").stat().st_mode
+
+
+def test_several_loras_with_strengths(trained):
+    model, run = trained
+    early, late = run / "checkpoints/step-000002/lora.safetensors", run / "lora.safetensors"
+    expected = stock.draw(with_loras(model, (early, -0.7), (late, 0.5)), "a red fox")
+    assert stock.psnr(ours(model, lora=[f"{early}:-0.7", (run, 0.5)]), expected) >= PARITY_DB
+    assert stock.psnr(ours(run, lora=[f"{early}:-.7", f"{late}:0.5"]), expected) >= PARITY_DB
+
+
+def factors(name, inputs, outputs, down="lora_down", up="lora_up", kernel=()):
+    generator = torch.Generator().manual_seed(len(name))
+    shapes = {down: (RANK, inputs, *kernel), up: (outputs, RANK, *[1] * len(kernel))}
+    return {f"{name}.{part}.weight": torch.randn(shape, generator=generator) / 8 for part, shape in shapes.items()}
+
+
+def kohya(*modules):
+    return {
+        k: v
+        for m in modules
+        for k, v in (factors(*m[:3], kernel=m[3:]) | {f"{m[0]}.alpha": torch.tensor(16.0)}).items()
+    }
+
+
+ATTENTION = "down_blocks_0_attentions_0_transformer_blocks_0_attn2"
+FOREIGN = {
+    "kohya, with text encoder and 3x3": (
+        "sd15",
+        kohya(
+            (f"lora_unet_{ATTENTION}_to_v", 32, 32),
+            ("lora_unet_down_blocks_0_downsamplers_0_conv", 32, 32, 3, 3),
+            *(
+                (f"lora_te_text_model_encoder_layers_0_self_attn_{part}_proj", 32, 32)
+                for part in ("q", "k", "v", "out")
+            ),
+        ),
+        None,
+    ),
+    "kohya, fused": (
+        "klein",
+        kohya(("lora_unet_double_blocks_0_img_attn_qkv", 64, 192), ("lora_unet_single_blocks_1_linear1", 64, 576)),
+        None,
+    ),
+    "ai-toolkit, fused": (
+        "klein",
+        factors("diffusion_model.double_blocks.0.img_attn.qkv", 64, 192, "lora_A", "lora_B")
+        | factors("diffusion_model.double_blocks.0.txt_attn.qkv", 64, 192, "lora_A", "lora_B")
+        | factors("diffusion_model.double_blocks.0.txt_mlp.2", 192, 64, "lora_A", "lora_B")
+        | factors("diffusion_model.single_blocks.0.linear2", 256, 64, "lora_A", "lora_B"),
+        None,
+    ),
+    "diffusers, alpha in the header": (
+        "klein",
+        factors("transformer.transformer_blocks.0.attn.to_v", 64, 64, "lora_A", "lora_B"),
+        {"transformer.r": RANK, "transformer.lora_alpha": ALPHA, "transformer.target_modules": ["to_v"]},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", FOREIGN)
+def test_other_programs_files(models, tmp_path, kind):
+    name, tensors, header = FOREIGN[kind]
+    path = tmp_path / "theirs.safetensors"
+    save_file(tensors, path, header and {"lora_adapter_metadata": json.dumps(header)})
+    image = ours(models(name), lora=path)
+    assert stock.psnr(image, stock.draw(with_loras(models(name), (path, 1.0)), "a red fox")) >= PARITY_DB
+    assert stock.psnr(image, ours(models(name))) < 55
+
+
+@pytest.mark.parametrize(
+    ("tensors", "words"),
+    [
+        (FOREIGN["kohya, fused"][1], "does not fit.*double_blocks_0_img_attn_qkv"),
+        (kohya((f"lora_unet_{ATTENTION}_to_v", 768, 320)), "does not fit"),
+        ({f"lora_unet_{ATTENTION}_to_v.lora_up.weight": torch.ones(32, 4)}, "incomplete"),
+        ({f"lora_unet_{ATTENTION}_to_v.lokr_w1": torch.ones(4, 4)}, "LoKr"),
+        ({"conv_in.weight": torch.ones(4)}, "not a LoRA"),
+    ],
+)
+def test_every_key_must_meet_a_module(models, tmp_path, loads, tensors, words):
+    save_file(tensors, tmp_path / "wrong.safetensors")
+    with pytest.raises(LatentsmithError, match=words):
+        ours(models("sd15"), lora=tmp_path / "wrong.safetensors")
+    assert not loads
+
+
+def test_a_drive_letter_is_not_a_strength(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / r"C:\a b.safetensors").touch()
+    assert [strength for _, strength in parse_loras([r"C:\a b.safetensors", r"C:\a b.safetensors:0.8"])] == [1.0, 0.8]

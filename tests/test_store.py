@@ -1,0 +1,174 @@
+import json
+import os
+import shutil
+import threading
+import time
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.runs import flip
+
+from latentsmith import LatentsmithError
+from latentsmith.store import upkeep, writer
+from latentsmith.store.entries import DamagedEntryError
+from latentsmith.store.index import Index
+from latentsmith.store.shelf import Store
+from latentsmith.store.writer import Writer
+
+
+def tensors(number):
+    generator = torch.Generator().manual_seed(number)
+    return {"mean": torch.randn(2, 3, generator=generator).bfloat16(), "std": torch.rand(5, generator=generator)}
+
+
+def fill(shelf, numbers):
+    with Writer(shelf) as out:
+        for number in numbers:
+            out.add(f"key{number}", tensors(number))
+
+
+def held(shelf, count=10):
+    """The numbers whose entries are there. Each is read, and must be right."""
+    index = Index(shelf)
+    numbers = [number for number in range(count) if f"key{number}" in index]
+    for number in numbers:
+        torch.testing.assert_close(shelf.read(index[f"key{number}"]), tensors(number), rtol=0, atol=0)
+    return numbers
+
+
+@pytest.fixture
+def shelf(tmp_path):
+    return Store(tmp_path / "store").shelf("latents", {"model": 1})
+
+
+def test_round_trip_behind_a_url(tmp_path):
+    shelf = Store(f"memory://{tmp_path.name}").shelf("text", {})
+    fill(shelf, range(3))
+    assert held(shelf) == [0, 1, 2]
+    assert upkeep.verify(shelf.store.location)["checked"] == upkeep.status(shelf.store.location)["entries"] == 3
+
+
+def test_other_tools_can_read_the_files(shelf):
+    fill(shelf, [7])
+    [shard], [commit] = Path(shelf.path).glob("shards/*"), Path(shelf.path).glob("commits/*")
+    assert torch.equal(load_file(shard)["key7/std"], tensors(7)["std"])
+    row = pyarrow.parquet.read_table(commit).to_pylist()[1]
+    assert (row["key"], row["name"], row["shape"], row["dtype"]) == ("key7", "std", [5], "float32")
+    assert shard.read_bytes()[row["offset"] :][: row["length"]] == tensors(7)["std"].numpy().tobytes()
+    assert json.loads(Path(shelf.path, "recipe.json").read_text()) == {"format": 1, "model": 1}
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_non_finite_values_are_never_stored(shelf, value):
+    with pytest.raises(ValueError, match="finite"), Writer(shelf) as out:
+        out.add("key0", tensors(0))
+        out.add("key1", {"mean": torch.tensor([1.0, value])})
+    assert held(shelf) == [0]
+
+
+def test_commits_while_the_producer_stalls(shelf, monkeypatch):
+    assert writer.COMMIT_SECONDS <= 30
+    monkeypatch.setattr(writer, "COMMIT_SECONDS", 0.05)
+    with Writer(shelf) as out:
+        out.add("key0", tensors(0))
+        deadline = time.monotonic() + 60
+        while not held(shelf) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert held(shelf) == [0]
+
+
+def test_writers_share_a_shelf(shelf, monkeypatch):
+    monkeypatch.setattr(writer, "SHARD_ENTRIES", 3)
+    threads = [threading.Thread(target=fill, args=(shelf, range(start, start + 20))) for start in (0, 10, 20)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert held(shelf, 40) == list(range(40))
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 0.999])
+@pytest.mark.parametrize("fatal_write", range(7))
+def test_dying_within_any_write_keeps_every_committed_entry(shelf, monkeypatch, fatal_write, share):
+    monkeypatch.setattr(writer, "SHARD_ENTRIES", 2)
+    write, done = Store.write, []
+
+    def dying(store, path, data):
+        if len(done) == fatal_write:
+            write(store, path, data[: int(len(data) * share)])
+            raise LatentsmithError("killed")
+        write(store, path, data)
+        done.append(path)
+
+    with monkeypatch.context() as patch, pytest.raises(LatentsmithError, match="killed"):
+        patch.setattr(Store, "write", dying)
+        fill(shelf, range(6))
+    committed = 2 * sum(path.endswith(".parquet") for path in done)
+    assert held(shelf) == list(range(committed))
+    assert upkeep.verify(shelf.store.location)["damaged"] == []
+    fill(shelf, range(committed, 6))
+    assert held(shelf) == list(range(6))
+    assert upkeep.status(shelf.store.location)["shelves"][0]["recipe"] == shelf.recipe
+
+
+def test_no_flipped_byte_in_a_commit_gives_wrong_tensors(shelf):
+    fill(shelf, range(3))
+    [commit] = Path(shelf.path).glob("commits/*")
+    for offset in range(0, commit.stat().st_size, 7):
+        flip(commit, offset)
+        assert held(shelf) in ([], [0, 1, 2])
+        flip(commit, offset)
+
+
+@pytest.mark.parametrize("harm", ["flip", "cut", "delete"])
+def test_a_touched_shard_is_checked_on_opening(shelf, harm):
+    fill(shelf, [0])
+    fill(shelf, [1])
+    shard = Path(shelf.shard_path(Index(shelf)["key0"].shard))
+    {
+        "flip": lambda: flip(shard, -1),
+        "cut": lambda: os.truncate(shard, shard.stat().st_size - 1),
+        "delete": shard.unlink,
+    }[harm]()
+    assert held(shelf) == [1]
+    assert [damage["key"] for damage in upkeep.verify(shelf.store.location)["damaged"]] == ["key0"]
+    fill(shelf, [0])
+    assert held(shelf) == [0, 1]
+    assert upkeep.verify(shelf.store.location)["damaged"] == []
+
+
+def test_silent_rot_is_caught_on_reading(shelf):
+    fill(shelf, range(2))
+    entry = Index(shelf)["key0"]
+    flip(Path(shelf.shard_path(entry.shard)), entry.parts[0].offset, keep_time=True)
+    with pytest.raises(DamagedEntryError, match="checksum"):
+        shelf.read(entry)
+    assert held(shelf) == [1]
+
+
+def test_a_copied_store_is_whole(shelf, tmp_path):
+    fill(shelf, range(3))
+    shutil.copytree(shelf.store.root, tmp_path / "copy", copy_function=shutil.copyfile)
+    assert held(Store(tmp_path / "copy").shelf("latents", {"model": 1})) == [0, 1, 2]
+
+
+def test_a_full_disk_is_named_and_leaves_nothing_half_written(shelf, monkeypatch):
+    fill(shelf, [0])
+
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(LatentsmithError, match=r"store .*No space left"):
+        fill(shelf, [1])
+    assert held(shelf) == [0] and upkeep.verify(shelf.store.location)["unfinished"] == []
+
+
+def test_a_newer_format_is_refused(shelf):
+    fill(shelf, [0])
+    Path(shelf.path, "recipe.json").write_text('{"format": 2}')
+    with pytest.raises(LatentsmithError, match="newer"):
+        upkeep.status(shelf.store.location)
