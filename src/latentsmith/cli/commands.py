@@ -1,5 +1,7 @@
 """The main commands, each a thin wrapper on the function of the same name."""
 
+import sys
+from contextlib import redirect_stdout
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
@@ -116,13 +118,16 @@ def sample(
     show({"out": out} | image.info["settings"], f"Wrote {out}", json)
 
 
-def demo(*, out: str = "latentsmith-demo", json: Json = False) -> None:
+def demo(*, out: str = "latentsmith-demo", no_serve: bool = False, json: Json = False) -> None:
     """Teach the small built-in model a new subject, printing each command on the way.
 
     Args:
         out: The folder to work in.
+        no_serve: Leave no server running at the end. For scripts; the tour as it stands starts none.
     """
+    from latentsmith.cli.main import run
     from latentsmith.demo.tour import tour
 
-    summary = tour(out)
+    with redirect_stdout(sys.stderr if json else sys.stdout):
+        summary = tour(out, run)
     show(summary, f"Before and after: {summary['picture']}\nThe run's report: {summary['report']}", json)

@@ -1,7 +1,7 @@
 """The `latentsmith` program: its commands, and how their mistakes become exit codes."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -22,7 +22,8 @@ def build_app() -> App:
         default_parameter=Parameter(negative=()),
         result_action="return_value",
     )
-    for place, command in enumerate((commands.cache, commands.train, commands.sample, commands.demo)):
+    jobs: list[Callable[..., None]] = [commands.cache, commands.train, commands.sample, commands.demo]
+    for place, command in enumerate(jobs):
         app.command(command, sort_key=place)
     upkeep = App(name="store", help="Look after the cache of latents and text embeddings.")
     upkeep.command(store.status)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from glob import has_magic
 from itertools import groupby, islice
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from latentsmith.data import captions, images, names
 from latentsmith.data.files import File, UnusableError
@@ -120,7 +120,7 @@ def _expand(source: str) -> list[tuple[File, str]]:
         return [(file, "" if file.is_folder() else file.name)]
     try:
         patterns = list(islice(braceexpand(path, escape=False), MAX_EXPANSION + 1))
-    except UnbalancedBracesError:
+    except ValueError:  # A brace that is never closed is just part of a name.
         patterns = [path]
     if len(patterns) > MAX_EXPANSION:
         raise LatentsmithError(f"{source} stands for more than {MAX_EXPANSION:,} names. Give their folder instead.")
@@ -133,7 +133,8 @@ def _expand(source: str) -> list[tuple[File, str]]:
     if not paths:
         raise LatentsmithError(f"Nothing matches {source}. Check the pattern.")
     root = posixpath.commonpath([posixpath.dirname(p) for p in paths])
-    parts, folders = [], set()
+    parts: list[tuple[File, str]] = []
+    folders: set[str] = set()
     for p in paths:
         if not folders.intersection(_ancestors(p)):  # `photos/**` matches a folder and what is in it.
             parts.append((File(filesystem, p), p.removeprefix(root).lstrip("/")))

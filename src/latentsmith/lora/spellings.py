@@ -27,7 +27,7 @@ OTHER_KINDS = {"lokr_": "LoKr", "hada_": "LoHa", "dora_scale": "DoRA", "magnitud
 
 def write_lora(path: Path, adapter: Adapter, keys: KeyMap, metadata: dict[str, str]) -> None:
     """The scale is in the weights, and alpha is the rank: the one form that means the same in every program."""
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for module, (down, up) in adapter.items():
         if keys.saves_kohya:
             name = "lora_unet_" + _flat(module)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from latentsmith.families.base import Denoiser, Family
 from latentsmith.precompute.job import CacheJob
 from latentsmith.runtime.devices import Placement, release_memory
@@ -53,7 +55,8 @@ class Previews:
         release_memory()
 
     def _draw(self, denoiser: Denoiser, step: int, should_stop: Callable[[], bool]) -> None:
-        negative, results = self._shelf.read(self._entries[""]), []
+        negative = self._shelf.read(self._entries[""])
+        results: list[torch.Tensor] = []
         for index, prompt in enumerate(self.prompts):
             request = replace(self._request, seed=self._request.seed + index)
             for latents in generate(self._family, denoiser, request, self._shelf.read(self._entries[prompt]), negative):

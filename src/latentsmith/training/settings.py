@@ -32,49 +32,49 @@ class TrainSettings(BaseModel):
     """The run folder. Give it again to resume."""
     trigger: Text | None = None
     """Words to add to every caption, and the whole caption of a picture that has none."""
-    resolution: int | None = Field(None, gt=0)
+    resolution: int | None = Field(default=None, gt=0)
     """The side of the square bucket. By default the model's own."""
     square: bool = False
     """Crop every picture square, in place of aspect-ratio buckets."""
-    steps: int = Field(1000, gt=0)
+    steps: int = Field(default=1000, gt=0)
     """Optimizer steps. Raise it to train a finished run further."""
-    batch_size: int = Field(1, gt=0, le=65536)
+    batch_size: int = Field(default=1, gt=0, le=65536)
     """Pictures in one pass. A bucket with fewer makes a smaller batch."""
-    accumulate: int = Field(1, gt=0, le=65536)
+    accumulate: int = Field(default=1, gt=0, le=65536)
     """Batches in one optimizer step."""
-    rank: int = Field(16, gt=0, le=4096)
+    rank: int = Field(default=16, gt=0, le=4096)
     """The LoRA's rank."""
-    alpha: float | None = Field(None, gt=0)
+    alpha: float | None = Field(default=None, gt=0)
     """The LoRA is scaled by alpha / rank. By default the rank."""
     full: bool = False
     """Train the whole denoiser in place of a LoRA, and write a diffusers folder."""
-    ema: float | None = Field(None, ge=0, lt=1)
+    ema: float | None = Field(default=None, ge=0, lt=1)
     """Decay of the moving average of the weights that is saved; 0 for none. By default 0.999 with --full, or 0."""
-    lr: float | None = Field(None, gt=0)
+    lr: float | None = Field(default=None, gt=0)
     """AdamW's peak learning rate. By default 1e-4, or 1e-5 with --full."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls after warm-up."""
-    warmup: int = Field(0, ge=0)
+    warmup: int = Field(default=0, ge=0)
     """Steps over which the learning rate rises to its peak."""
-    weight_decay: float = Field(0.01, ge=0)
+    weight_decay: float = Field(default=0.01, ge=0)
     """AdamW's weight decay."""
-    max_grad_norm: float = Field(1.0, ge=0)
+    max_grad_norm: float = Field(default=1.0, ge=0)
     """Clip gradients to this norm; 0 for no clipping."""
-    caption_dropout: float = Field(0.0, ge=0, le=1)
+    caption_dropout: float = Field(default=0.0, ge=0, le=1)
     """The share of samples that are trained on with an empty caption."""
-    seed: int = Field(0, ge=0, lt=2**62)
+    seed: int = Field(default=0, ge=0, lt=2**62)
     """Decides the adapter's start, the order of samples and all noise."""
-    save_every: int = Field(250, gt=0)
+    save_every: int = Field(default=250, gt=0)
     """Steps between checkpoints."""
-    validate_every: int = Field(100, ge=0)
+    validate_every: int = Field(default=100, ge=0)
     """Steps between measurements of the loss on fixed noise; 0 for none."""
-    holdout: int = Field(0, ge=0)
+    holdout: int = Field(default=0, ge=0)
     """Pictures to keep out of training and validate on. With 0, validation uses training pictures."""
-    preview_every: int = Field(250, ge=0)
+    preview_every: int = Field(default=250, ge=0)
     """Steps between previews; 0 for none."""
     preview_prompt: Texts = None
     """A prompt to preview; may be repeated. By default two of the dataset's captions."""
-    preview_steps: int = Field(20, gt=0)
+    preview_steps: int = Field(default=20, gt=0)
     """The most sampling steps that a preview takes."""
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     """The precision to compute in. What is trained is kept in float32."""

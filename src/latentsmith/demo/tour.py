@@ -1,0 +1,101 @@
+"""`demo`: teach the starter a subject that it has never seen, through the ordinary commands."""
+
+import io
+import random
+import shlex
+from collections.abc import Callable, Sequence
+from itertools import product
+from pathlib import Path
+from typing import TypedDict
+
+from PIL import Image
+
+from latentsmith.demo import scenes
+from latentsmith.demo.judge import judge
+from latentsmith.demo.sheet import contact_sheet
+from latentsmith.errors import LatentsmithError
+from latentsmith.runtime.files import PathLike, write_atomically
+
+# A tiny model takes a far higher learning rate than a real one.
+TRAINING = "--steps 400 --batch-size 4 --lr 3e-3 --lr-schedule cosine --warmup 20 --holdout 4 --preview-every 100"
+SHOWN = [  # None of these is in the dataset.
+    scenes.Scene(scenes.NEW_SUBJECT, "red", "meadow", "day"),
+    scenes.Scene(scenes.NEW_SUBJECT, "blue", "desert", "sunset"),
+    scenes.Scene(scenes.NEW_SUBJECT, "yellow", "snow", "night"),
+    scenes.Scene(scenes.NEW_SUBJECT, "purple", "sea", "day"),
+]
+PICTURES = 40
+
+
+class DemoSummary(TypedDict):
+    """`before` and `after` count the pictures, of `prompts`, in which the judge finds all that was asked for."""
+
+    picture: str
+    report: str
+    run: str
+    prompts: int
+    before: int
+    after: int
+
+
+def tour(out: PathLike, command_line: Callable[[Sequence[str]], int]) -> DemoSummary:
+    """`command_line` runs latentsmith's own arguments, and returns the exit code."""
+    folder = Path(out).expanduser()
+    photos, store, run = folder / "cats", folder / "store", folder / "run"
+
+    def command(*words: object) -> None:
+        arguments = [str(word) for word in words]
+        print(f"$ latentsmith {shlex.join(arguments)}", flush=True)
+        if code := command_line(arguments):
+            raise KeyboardInterrupt if code == 130 else LatentsmithError("The demo stopped at the command above.")
+
+    def draw(model: object, name: str) -> list[Image.Image]:
+        paths = [folder / name / f"{seed}.png" for seed in range(len(SHOWN))]
+        for seed, (scene, path) in enumerate(zip(SHOWN, paths, strict=True)):
+            command("sample", model, "--prompt", scene.caption, "--steps", 20, "--seed", seed, "--out", path)
+        return [Image.open(io.BytesIO(path.read_bytes())) for path in paths]
+
+    _say(f"1. The starter knows {', '.join(f'{name}s' for name in scenes.KNOWN_SUBJECTS)}, but has never seen a cat.")
+    before = draw("starter", "before")
+    _say(f"2. A dataset is pictures with captions beside them. Writing {PICTURES} cats to {photos}")
+    taught = _write_dataset(photos)
+    _say("3. Encode the pictures and captions once. `train` would also do this by itself.")
+    command("cache", photos, "--model", "starter", "--store", store)
+    _say("4. Train a LoRA. Ctrl-C saves, and the same command goes on.")
+    command("train", photos, "--model", "starter", "--store", store, "--out", run, *TRAINING.split())
+    _say("5. The same prompts and seeds again. A run folder stands for its model with its LoRA.")
+    after = draw(run, "after")
+
+    rows = {f"Some of the {PICTURES} training pictures": taught[: len(SHOWN)], "Before: the starter, asked for a cat": before}
+    _save(contact_sheet(rows | {"After: the same prompts and seeds, with the LoRA": after}), folder / "before-after.png")
+    right = [sum(judge(p) == scene for p, scene in zip(each, SHOWN, strict=True)) for each in (before, after)]
+    _say(f"Pictures that match their prompt: {right[0]} of {len(SHOWN)} before, and {right[1]} after.")
+    return DemoSummary(
+        picture=str(folder / "before-after.png"),
+        report=str(run / "report.html"),
+        run=str(run),
+        prompts=len(SHOWN),
+        before=right[0],
+        after=right[1],
+    )
+
+
+def _say(text: str) -> None:
+    print(f"\n# {text}", flush=True)
+
+
+def _write_dataset(folder: Path) -> list[Image.Image]:
+    rng = random.Random(0)
+    every = (scenes.Scene(scenes.NEW_SUBJECT, *rest) for rest in product(scenes.COLOURS, scenes.SETTINGS, scenes.TIMES))
+    pictures = []
+    for index, scene in enumerate(rng.sample([scene for scene in every if scene not in SHOWN], PICTURES)):
+        pictures.append(scenes.draw(scene, rng))
+        _save(pictures[-1], folder / f"{index:02d}.png")
+        write_atomically(folder / f"{index:02d}.txt", scene.caption + "\n")
+    return pictures
+
+
+def _save(image: Image.Image, path: Path) -> None:
+    stream = io.BytesIO()
+    image.save(stream, "PNG", optimize=True)
+    write_atomically(path, stream.getvalue())
