@@ -1,15 +1,24 @@
 import json
 import os
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from support.hub import Hub
 
-# Set before torch and the Hub's client are imported. No test reaches beyond this machine, and each has one core.
-HUB = Hub()
+# Set before torch and the Hub's client are imported. Only `published` reaches the real Hub.
+HUB, REAL_HUB = (
+    Hub(),
+    os.environ.setdefault("REAL_HF_ENDPOINT", os.environ.get("HF_ENDPOINT", "https://huggingface.co")),
+)
 os.environ |= {"HF_ENDPOINT": HUB.url, "HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 os.environ |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "HF_HUB_OFFLINE": "0", "OMP_NUM_THREADS": "1"}
+os.environ |= {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
 
 
 def pytest_runtest_setup(item):
@@ -32,6 +41,20 @@ def models(tmp_path_factory):
     from support import stock
 
     return cache(lambda name, seed=0: stock.write(name, tmp_path_factory.mktemp("model") / name, seed))
+
+
+@pytest.fixture(scope="session")
+def published():
+    """A function from a small public model's Hub id and files to its folder."""
+    from huggingface_hub import errors, hf_hub_download
+
+    def download(repo, *files):
+        try:
+            return [Path(hf_hub_download(repo, file, endpoint=REAL_HUB)).parent for file in files][-1]
+        except errors.LocalEntryNotFoundError:
+            pytest.skip(f"{repo} cannot be downloaded here")
+
+    return download
 
 
 @pytest.fixture

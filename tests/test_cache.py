@@ -41,7 +41,7 @@ def stored(folder):
     return {key: tensor for shard in folder.rglob("*.safetensors") for key, tensor in load_file(shard).items()}
 
 
-@pytest.mark.parametrize("name", stock.FAMILIES)
+@pytest.mark.parametrize("name", stock.TRAINABLE)
 def test_exactly_what_changed_is_encoded(encoded, photos, models, tmp_path, loads, name):
     model = stock.copy(models(name), tmp_path / "model")
     assert encoded(model) == (4, 4)
@@ -107,10 +107,11 @@ def test_a_corrupt_last_picture_is_named_and_the_rest_kept(photos, models, loads
     assert loads == ["vae", "text_encoder"]
 
 
-def test_a_damaged_tar_fails_after_the_others_are_cached(encoded, photos):
+def test_a_damaged_tar_fails_after_the_others_are_cached(encoded, photos, models, tmp_path, cli):
     write_files(photos, {"0.tar": tar(CLEAN)[:700], "1.tar": tar(CLEAN)})
-    with pytest.raises(LatentsmithError, match=r"0\.tar is truncated"):
-        encoded()
+    done = cli("cache", photos, "--model", models("sd15"), "--store", tmp_path / "store", "--device", "cpu", "--json")
+    assert done.code == 2 and "0.tar is truncated" in done.err and done.json["damaged"] == ["0.tar"]
+    assert done.json["input"] == done.json["samples"] + len(done.json["skipped"]) == 7
     (photos / "0.tar").unlink()
     assert encoded() == (0, 0)
 
@@ -125,10 +126,8 @@ def test_a_picture_edited_mid_job_is_not_stored_under_its_old_key(photos, models
 
     monkeypatch.setattr(Plan, "want", edit_then_want)
     summary = latentsmith.cache(photos, models("sd15"))
-    assert [(item["name"], "changed" in item["reason"]) for item in summary["skipped"]] == [
-        ("1.png", True),
-        ("2.png", True),
-    ]
+    reasons = {item["name"]: item["reason"] for item in summary["skipped"]}
+    assert "changed" in reasons.pop("1.png") and "No such file" in reasons.pop("2.png") and not reasons
     assert summary["samples"] == summary["latents"]["encoded"] == 2
 
 
@@ -152,7 +151,9 @@ def test_the_size_is_predicted_and_a_small_disk_refused(photos, models, tmp_path
     monkeypatch.setattr(Store, "free_bytes", lambda store: 10**9)
     predicted = 0
     for text in (False, True):
-        predicted += latentsmith.cache(photos, models("klein"), store=tmp_path / "store", text=text)["predicted_bytes"]
+        predicted += latentsmith.cache(photos, models("klein"), store=tmp_path / "store", no_text=not text)[
+            "predicted_bytes"
+        ]
         assert predicted == sum(tensor.nbytes for tensor in stored(tmp_path / "store").values())
         assert ("text_encoder" in loads) == text
 
@@ -160,10 +161,10 @@ def test_the_size_is_predicted_and_a_small_disk_refused(photos, models, tmp_path
 def test_float16_overflow_is_retried_in_float32(encoded, models, tmp_path, capsys):
     model = stock.copy(models("sd15"), tmp_path / "model")
     stock.edit_weights(model / "vae", lambda t: t | {"encoder.conv_in.weight": t["encoder.conv_in.weight"] * 2e5})
-    assert encoded(model, dtype="float16", text=False) == (4, 0)
+    assert encoded(model, dtype="float16", no_text=True) == (4, 0)
     assert "overflowed in float16" in capsys.readouterr().err
     halves = stored(tmp_path / "store")
-    latentsmith.cache(tmp_path / "photos", model, store=tmp_path / "wide", text=False, device="cpu")
+    latentsmith.cache(tmp_path / "photos", model, store=tmp_path / "wide", no_text=True, device="cpu")
     torch.testing.assert_close(halves, {key: tensor.half() for key, tensor in stored(tmp_path / "wide").items()})
 
 
@@ -182,7 +183,7 @@ def test_gpu_batches_hold_one_shape_and_halve_when_memory_runs_out():
         if len(values) > 3:
             raise torch.OutOfMemoryError
         sizes.append(len(values))
-        return {"mean": torch.stack(values)}
+        return [{"mean": value} for value in torch.stack(values)]
 
     items = [Item(str(index), torch.full((1 + index % 2,), float(index)), index % 2) for index in range(21)]
     results = dict(BatchEncoder(lambda _: encode, Placement(torch.device("cuda"), torch.float32), 8).run(items))

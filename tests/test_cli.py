@@ -12,14 +12,14 @@ def test_help_imports_no_torch():
     script = """
 import sys
 from latentsmith.cli.main import run
-for command in ("", "cache", "train", "sample", "demo", "store", "store verify"):
+for command in ("", "cache", "embed", "train", "sample", "demo", "store", "store verify"):
     assert run([*command.split(), "--help"]) == 0
 assert "torch" not in sys.modules
 """
     assert "--caption-dropout" in subprocess.check_output([sys.executable, "-c", script], text=True)
 
 
-@pytest.mark.parametrize("name", stock.FAMILIES)
+@pytest.mark.parametrize("name", stock.TRAINABLE)
 def test_the_two_commands(photos, models, tmp_path, name):
     def run(*arguments):
         command = [sys.executable, "-m", "latentsmith", *arguments, "--json"]

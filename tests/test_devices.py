@@ -8,7 +8,7 @@ pytestmark = [
     pytest.mark.parametrize(
         "device", [pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("cuda", "mps")]
     ),
-    pytest.mark.parametrize("name", stock.FAMILIES),
+    pytest.mark.parametrize("name", stock.TRAINABLE),
 ]
 
 

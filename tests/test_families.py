@@ -1,5 +1,7 @@
 """The contract that every family keeps, against stock diffusers and transformers."""
 
+from dataclasses import replace
+
 import diffusers
 import numpy as np
 import pytest
@@ -13,47 +15,49 @@ from support.runs import PARITY_DB, ours
 import latentsmith
 from latentsmith import LatentsmithError
 from latentsmith.encoders import clip
-from latentsmith.families import flux2_klein
+from latentsmith.families import flux2, sdxl
 from latentsmith.families.registry import open_model
 from latentsmith.runtime.devices import Placement
 
 CPU = Placement(torch.device("cpu"), torch.float32)
-CAPTIONS = ["", "a red fox", "café {à} Zürich 夕焼け 🌅\n", "far too long " * 100]
+CAPTIONS = ["", "a red [IMG] fox", "\ncafé {à} Zürich 夕焼け 🌅\n", "far too long " * 100]
 
 
-@pytest.mark.parametrize("name", stock.FAMILIES)
+@pytest.mark.parametrize("name", [*stock.FAMILIES, "sdxl-refiner"])
 def test_text(models, name):
-    family, pipeline = open_model(models(name)), stock.load(models(name))
-    hidden = family.load_text_encoder(CPU).encode(CAPTIONS)["hidden"]
-    with torch.no_grad():
-        options = {"do_classifier_free_guidance": False} if name == "sd15" else {}
-        expected = pipeline.encode_prompt(CAPTIONS, device="cpu", num_images_per_prompt=1, **options)[0]
-    torch.testing.assert_close(hidden, expected, rtol=0, atol=1e-4)
-    assert hidden.shape[1:] == family.spec.text_shapes["hidden"]
+    """Through the store one caption at a time, and straight from the encoder as one batch."""
+    family, expected = open_model(models(name)), stock.conditioning(stock.load(models(name)), CAPTIONS)
+    vectors = latentsmith.embed(CAPTIONS, models(name), device="cpu")
+    stored = {key: torch.stack([vectors[caption][key] for caption in CAPTIONS]) for key in vectors[""]}
+    for result in (stored, family.text.load(CPU).encode(CAPTIONS)):
+        torch.testing.assert_close(result, expected, rtol=0, atol=1e-4)
+    assert family.text.shapes == {key: tuple(tensor.shape[1:]) for key, tensor in expected.items()}
 
 
 @pytest.mark.parametrize("name", stock.FAMILIES)
 def test_stored_latents(models, name, tmp_path):
     write_files(tmp_path / "one", {"a.txt": "a"})
     picture(0).save(tmp_path / "one" / "a.png")
-    latentsmith.cache(tmp_path / "one", models(name), store=tmp_path / "store", text=False, device="cpu")
+    latentsmith.cache(tmp_path / "one", models(name), store=tmp_path / "store", no_text=True, device="cpu")
     [shard] = tmp_path.glob("store/latents/*/shards/*")
     stored = {key.partition("/")[2]: tensor[None] for key, tensor in load_file(shard).items()}
     pipeline = stock.load(models(name))
     pixels = pipeline.image_processor.preprocess(picture(0))
     with torch.no_grad():
-        if name == "klein":
+        if name in ("klein", "flux2-dev"):
             expected = {"mean": pipeline._encode_vae_image(pixels, None)}
         else:
             posterior = pipeline.vae.encode(pixels).latent_dist
-            expected = {"mean": posterior.mean * 0.18215, "std": posterior.std * 0.18215}
+            shift, scale = {"sd15": (0, 0.18215), "lcm": (0, 0.18215), "sdxl": (0, 0.13025)}.get(name, (0.1159, 0.3611))
+            expected = {"mean": (posterior.mean - shift) * scale, "std": posterior.std * scale}
     torch.testing.assert_close(stored, expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("sampler", ["euler", "dpmpp-2m", "ddim", "lcm"])
-@pytest.mark.parametrize("name", stock.BUILDERS)
+@pytest.mark.parametrize("name", [*stock.FAMILIES, "sd15-v", "klein-distilled"])
 def test_pictures(models, name, sampler):
-    options = {"size": (96, 64), "steps": 4, "seed": 5, "negative": "blurry" if sampler != "euler" else ""}
+    takes_negative = name.startswith(("sd", "klein")) and sampler != "euler"
+    options = {"size": (96, 64), "steps": 4, "seed": 5, "negative": "blurry" if takes_negative else ""}
     expected = stock.draw(stock.load(models(name), sampler), "a red fox", **options)
     assert stock.psnr(ours(models(name), sampler=sampler, **options), expected) >= PARITY_DB
 
@@ -66,9 +70,13 @@ def test_without_guidance(models, name):
 
 @pytest.mark.parametrize("name", stock.FAMILIES)
 @pytest.mark.parametrize(
-    "fault", [{"prompt": "a red box"}, {"guidance": 3.5}, {"negative": "x"}, {"sampler": "dpmpp-2m"}]
+    "fault", [{"prompt": "two blue boxes on a hill"}, {"guidance": 3.5}, {"negative": "x"}, {"sampler": "dpmpp-2m"}]
 )
 def test_parity_notices_a_wrong_input(models, name, fault):
+    guided = open_model(models(name)).spec.guided
+    if ("negative" in fault and guided != "against negative") or ("guidance" in fault and guided == "never"):
+        assert ours(models(name), **fault).tobytes() == ours(models(name)).tobytes()  # This model does not take it.
+        return
     assert stock.psnr(ours(models(name), **fault), stock.draw(stock.load(models(name)), "a red fox")) < PARITY_DB
 
 
@@ -80,12 +88,24 @@ def masked_clip(self, ids):
     ("name", "target", "fault"),
     [
         ("sd15", (clip.ClipEncoder, "forward"), masked_clip),
-        ("klein", (flux2_klein, "READING"), flux2_klein.Reading(flux2_klein.READING.template, 512, (9, 18, 26))),
-        ("klein", (flux2_klein, "READING"), flux2_klein.Reading("<|im_start|>user\n{prompt}", 512, (9, 18, 27))),
-        ("klein", (flux2_klein, "empirical_mu"), lambda tokens, steps: 1.15),
+        ("klein", (flux2.Flux2Klein, "reading"), replace(flux2.KLEIN_READING, layers=(9, 18, 26))),
+        ("klein", (flux2.Flux2Klein, "reading"), replace(flux2.KLEIN_READING, template="user\n{prompt}")),
+        ("klein", (flux2, "empirical_mu"), lambda tokens, steps: 1.15),
         ("klein", (torch, "cartesian_prod"), lambda a, b, real=torch.cartesian_prod: real(a, b).flip(1)),
+        ("flux1-dev", (torch, "cartesian_prod"), lambda a, b, real=torch.cartesian_prod: real(a, b).flip(1)),
+        ("flux2-dev", (flux2.Flux2Dev, "reading"), replace(flux2.DEV_READING, padding="right")),
+        ("sdxl", (sdxl.StableDiffusionXL, "settings_conditioning"), lambda *_: {"time_ids": torch.zeros(6)}),
     ],
-    ids=["masked pads", "wrong layer", "wrong template", "wrong shift", "swapped rows and columns"],
+    ids=[
+        "masked pads",
+        "wrong layer",
+        "wrong template",
+        "wrong shift",
+        "swapped ids",
+        "swapped FLUX.1 ids",
+        "padded right",
+        "no sizes",
+    ],
 )
 def test_parity_notices_a_planted_fault(models, monkeypatch, name, target, fault):
     expected = stock.draw(stock.load(models(name)), "a red fox")
@@ -100,8 +120,34 @@ def test_half_precision_draws_nearly_the_same_picture(models, name, dtype):
 
 
 def test_defaults_come_from_the_model(models):
-    specs = [open_model(models(name)).spec for name in ("sd15", "klein", "klein-distilled")]
-    assert [(spec.steps, spec.guidance) for spec in specs] == [(50, 7.5), (50, 4.0), (4, 1.0)]
+    specs = [open_model(models(name)).spec for name in [*stock.FAMILIES, "klein-distilled"]]
+    defaults = [(50, 7.5), (50, 4.0), (4, 8.5), (50, 5.0), (28, 3.5), (4, 1.0), (50, 4.0), (4, 1.0)]
+    assert [(spec.steps, spec.guidance) for spec in specs] == defaults
+
+
+def test_a_model_may_carry_its_own_defaults(models, tmp_path):
+    model = write_files(
+        stock.copy(models("sd15"), tmp_path / "model"), {"latentsmith.json": '{"steps": 3, "guidance": 3}'}
+    )
+    assert ours(model, steps=None, guidance=None).tobytes() == ours(models("sd15")).tobytes()
+    write_files(model, {"latentsmith.json": '{"step": 3}'})
+    with pytest.raises(LatentsmithError, match="'step'"):
+        ours(model)
+
+
+@pytest.mark.parametrize("sampler", ["euler", "dpmpp-2m", "ddim"])
+def test_the_refiner_takes_over_as_in_diffusers(models, sampler):
+    base, refiner = (stock.load(models(name), sampler) for name in ("sdxl", "sdxl-refiner"))
+    options = {"num_inference_steps": 10, "guidance_scale": 3.0, "generator": torch.Generator().manual_seed(0)}
+    latents = base("a red fox", width=96, height=64, denoising_end=0.6, output_type="latent", **options).images
+    refiner.vae = base.vae
+    expected = refiner("a red fox", image=latents, denoising_start=0.6, **options).images[0]
+    options = {"size": (96, 64), "steps": 10, "sampler": sampler}
+    assert (
+        stock.psnr(ours(models("sdxl"), refiner=models("sdxl-refiner"), refine_from=0.6, **options), expected)
+        >= PARITY_DB
+    )
+    assert stock.psnr(ours(models("sdxl"), **options), expected) < 45
 
 
 @pytest.mark.parametrize(
@@ -128,11 +174,11 @@ def test_released_klein_sizes_on_the_meta_device(models, tmp_path, width, heads,
     network = family.empty_denoiser().to(torch.bfloat16)
     assert sum(p.numel() for p in network.parameters()) == parameters
     assert (
-        round(sum(p.numel() for p in family.empty_text_encoder().parameters()) / 1e9, 2)
+        round(sum(p.numel() for p in family.text.empty_networks()["text_encoder"].parameters()) / 1e9, 2)
         == {2560: 3.11, 4096: 5.83}[width]
     )
     with torch.device("meta"):
-        text = {"hidden": torch.empty(1, *family.spec.text_shapes["hidden"])}
+        text = {"hidden": torch.empty(1, *family.text.shapes["hidden"])}
         prediction = family.denoiser_class(network)(torch.empty(1, 128, 56, 72), torch.empty(1), text)
     assert (prediction.shape, prediction.dtype) == ((1, 128, 56, 72), torch.float32)
 
@@ -186,7 +232,7 @@ BROKEN = {
     "has no model_index": lambda m: (m / "model_index.json").unlink(),
     "Cannot load the tokenizer": lambda m: cut_short(m / "tokenizer/tokenizer.json"),
     "takes 9 latent channels": lambda m: stock.edit_json(m / "unet/config.json", in_channels=9),
-    "not of a family": lambda m: stock.edit_json(m / "unet/config.json", addition_embed_type="text_time"),
+    "not of a family": lambda m: stock.edit_json(m / "unet/config.json", class_embed_type="timestep"),
 }
 
 

@@ -4,6 +4,7 @@ from support.runs import QUIET, ours
 
 import latentsmith
 from latentsmith import LatentsmithError
+from latentsmith.families.registry import open_model
 
 KLEIN = "black-forest-labs/FLUX.2-klein-base-4B"
 
@@ -76,3 +77,19 @@ def test_unreachable(hub):
     hub.is_up = False
     with pytest.raises(LatentsmithError, match=r"stable-diffusion-v1-5.*cannot be reached.*give its folder"):
         ours("sd15")
+
+
+def test_a_new_commit_does_not_hide_what_was_downloaded(hub, klein, monkeypatch):
+    expected = ours("klein-4b")
+    monkeypatch.setattr("support.hub.COMMIT", "1" * 40)
+    before = weights(hub)
+    open_model("klein-4b")
+    hub.is_up = False
+    assert ours("klein-4b").tobytes() == expected.tobytes() and weights(hub) == before
+
+
+def test_a_run_may_be_named_after_its_alias(hub, klein, photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for steps in (1, 2):
+        assert latentsmith.train(photos, "klein-4b", "klein-4b", **QUIET | {"steps": steps})["steps"] == steps
+    assert len(ours("./klein-4b").info["settings"]["loras"]) == 1

@@ -15,7 +15,7 @@ from latentsmith.sampling.request import parse_loras
 RANK, ALPHA = 4, 16
 
 
-@pytest.fixture(scope="module", params=stock.FAMILIES)
+@pytest.fixture(scope="module", params=stock.TRAINABLE)
 def trained(request, models, tmp_path_factory):
     """A model, and a run on it with alpha four times the rank."""
     folder, model = tmp_path_factory.mktemp("lora"), models(request.param)

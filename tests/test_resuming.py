@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -38,7 +39,7 @@ def wait_for_step(job, run, step):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize("name", stock.FAMILIES)
+@pytest.mark.parametrize("name", stock.TRAINABLE)
 def test_killed_twice_ends_bit_identical(photos, models, tmp_path, name):
     settings = BUSY | {
         "steps": 16,
@@ -149,3 +150,14 @@ def test_a_folder_in_use_or_with_other_contents_is_refused(train, tmp_path):
         train(out="theirs")
     with FileLock(train() / ".latentsmith-run"), pytest.raises(LatentsmithError, match="Another job"):
         train(steps=3)
+
+
+def test_a_changed_byte_in_a_checkpoint_is_caught(train):
+    flip(train(steps=2, save_every=1) / "checkpoints/step-000002/state.safetensors", -9)
+    same_weights(train(steps=3, save_every=1), train(out="unbroken", steps=3, save_every=1))
+
+
+def test_a_finished_run_without_its_checkpoints_is_not_overwritten(train):
+    shutil.rmtree(train() / "checkpoints")
+    with pytest.raises(LatentsmithError, match=r"would overwrite lora\.safetensors"):
+        train(rank=2)

@@ -9,7 +9,7 @@ from latentsmith import LatentsmithError
 from latentsmith.diffusion.ddpm import Ddpm
 from latentsmith.diffusion.flow import Flow
 from latentsmith.diffusion.schedule import denoise
-from latentsmith.families.flux2_klein import empirical_mu
+from latentsmith.families.flux2 import empirical_mu
 
 SCHEDULERS = {"euler": "EulerDiscrete", "dpmpp-2m": "DPMSolverMultistep", "ddim": "DDIM", "lcm": "LCM"}
 CONFIGS = {

@@ -32,7 +32,7 @@ def test_no_captions_says_where_it_looked(tmp_path):
 def test_trigger(tmp_path):
     texts = {"b": "on a mat", "c": "a photo of [trigger] asleep", "d": "An OHWX cat", "e": "", "f": "ohwx cats"}
     files = {"a.jpg": JPG_A} | {k: v for name, text in texts.items() for k, v in pair(name, JPG_B, text).items()}
-    assert list(read(write_files(tmp_path, files), trigger="ohwx cat")[0].values()) == [
+    assert [caption for _, caption in sorted(read(write_files(tmp_path, files), trigger="ohwx cat")[0].items())] == [
         *("ohwx cat", "ohwx cat, on a mat", "a photo of ohwx cat asleep"),
         *("An OHWX cat", "ohwx cat", "ohwx cat, ohwx cats"),
     ]
@@ -97,8 +97,9 @@ def test_patterns(tmp_path):
     assert list(read(f"{tmp_path}/tars/{{001..002}}.tar")[0].values()) == ["shard 1", "shard 2"]
     assert len(read(f"{tmp_path}/tars/*.tar")[0]) == 4
     assert len(read(f"{tmp_path}/**")[0]) == 6
-    assert read(tmp_path / "odd [1] {a,b}") == read(f"{tmp_path}/odd*/*") == (BOTH, {})
-    assert read(f"{tmp_path}/odd*/b.jpg") == ({"b.jpg": TEXT_B}, {})
+    assert read(tmp_path / "odd [1] {a,b}") == (BOTH, {})
+    assert read(tmp_path / "odd [1] {a,b}/a.jpg") == ({"a.jpg": TEXT_A}, {})
+    assert read(f"{tmp_path}/odd*/b.jpg") == ({"odd [1] {a,b}/b.jpg": TEXT_B}, {})
     for source, words in [
         ("tars/{003..004}.tar", "004.tar does not exist"),
         ("*.png", "Nothing matches"),
@@ -202,3 +203,80 @@ def test_a_tar_is_streamed(tmp_path):
             tracemalloc.stop()
 
     assert peak(2000) < 1.3 * peak(200)
+
+
+def test_patterns_keep_the_rules_of_folders(tmp_path):
+    table = f"file_name,text\na.jpg,{TEXT_A}\nb.jpg,{TEXT_B}\n"
+    ours = {"run/.latentsmith-run": b"", "run/previews/step-000000-0.jpg": JPG_A, ".ipynb_checkpoints/a.jpg": JPG_A}
+    write_files(
+        tmp_path, IMAGES | ours | {"metadata.csv": table, f"cache/text/{'0' * 32}/commits/torn.parquet": b"PAR1"}
+    )
+    for pattern in ("", "*", "*.jpg", "**/*.jpg", "**"):
+        assert read(f"{tmp_path}/{pattern}", trigger="a") == (BOTH, {})
+    assert read(f"{tmp_path}/b*.jpg") == ({"b.jpg": TEXT_B}, {})
+    assert "run/c.jpg" in read(write_files(tmp_path, pair("run/c", JPG_A)))[0]
+
+
+def test_a_camera_folder_is_not_a_number_of_repeats(tmp_path):
+    [sample] = latentsmith.open_dataset(write_files(tmp_path, {"DCIM/100_FUJI/a.jpg": JPG_A}), trigger="ohwx")
+    assert (sample.caption, sample.repeats) == ("ohwx", 1)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"a.txt": "right", "credits.csv": "file,description\na.jpg,by somebody\n"},
+        {"a.txt": "right", "metadata.csv": "file_name,text\na.jpg,\n"},
+        {"a.txt": "", "a.caption": "right"},
+        {"metadata.jsonl": '{"file_name": "a.jpg", "text": NaN, "prompt": "", "description": "right"}'},
+        {"tables/metadata.csv": "file_name,text\n../a.jpg,right\n"},
+    ],
+)
+def test_the_caption_that_says_something_wins_once(tmp_path, files):
+    dataset = latentsmith.open_dataset(write_files(tmp_path, {"a.jpg": JPG_A} | files), trigger="right")
+    assert [(sample.name, sample.caption) for sample in dataset] == [("a.jpg", "right")]
+    assert read(tmp_path) == ({"a.jpg": "right"}, {})
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"x.csv": "image,text\na.jpg,one\n", "x.jsonl": '{"image": "a.jpg", "text": "two"}'}, "listed again"),
+        ({"metadata.csv": "image,text\n/old/cats/a.jpg,one\n/old/dogs/a.jpg,two\n"}, "may not be the same"),
+        ({"a.txt": "one", "b.jpg": JPG_B, "b.txt": "a photo of my cat, кот".encode("cp1251")}, "UTF-8"),
+        ({"a.txt": "one", ".trashed.jpg": JPG_B}, "hidden"),
+    ],
+)
+def test_doubtful_samples_are_named(tmp_path, files, words):
+    found, skipped = read(write_files(tmp_path, {"a.jpg": JPG_A} | files))
+    assert found == {"a.jpg": "one"} and [words in reason for reason in skipped.values()] == [True]
+
+
+def test_odd_names_and_hard_links_are_samples(tmp_path):
+    write_files(
+        tmp_path, pair("...and more", JPG_A, "one") | {"metadata.csv": "image,text\na.jpg,two\n", "b.txt": "three"}
+    )
+    for name in ("a.jpg", "b.jpg"):
+        os.link(tmp_path / "...and more.jpg", tmp_path / name)
+    assert sorted(read(tmp_path)[0].values()) == ["one", "three", "two"]
+
+
+@pytest.mark.parametrize(
+    "table", ['id,image,text\n1,a,"open\n2,b,second\n', 'id,image,text\n1,a.jpg,"open\n2,b.jpg,"x"\n']
+)
+def test_an_open_quote_is_caught_in_any_column(tmp_path, table):
+    with pytest.raises(LatentsmithError, match="never closed, on line 2"):
+        read(write_files(tmp_path, IMAGES | {"metadata.csv": table}))
+
+
+def test_zeros_in_a_tar_are_not_taken_for_its_end(tmp_path):
+    first, second = tar(FIRST), tar(pair("b", JPG_B))
+    assert len(read(write_files(tmp_path, {"t.tar": first + second}))[0]) == 2
+    for damaged in (first + bytes(512) + second[512:], first + bytes(2**21)):
+        with pytest.raises(LatentsmithError, match="truncated or damaged"):
+            read(write_files(tmp_path, {"t.tar": damaged}))
+
+
+def test_a_tar_does_not_borrow_another_pictures_caption(tmp_path):
+    found, skipped = read(write_files(tmp_path, {"t.tar": tar(FIRST | {"IMG.1.jpg": JPG_B, "IMG.2.txt": b"x"})}))
+    assert (list(found), sorted(skipped)) == (["t.tar/a.jpg"], ["t.tar/IMG.1.jpg", "t.tar/IMG.2.txt"])

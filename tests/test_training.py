@@ -122,7 +122,7 @@ def test_caption_dropout_takes_effect_with_no_new_cache(train, photos, models, s
     assert 8 <= sum(torch.allclose(batch.conditioning["hidden"], empty, atol=1e-5) for batch in seen) <= 22
 
 
-@pytest.mark.parametrize("name", stock.FAMILIES)
+@pytest.mark.parametrize("name", stock.TRAINABLE)
 def test_only_the_denoiser_is_in_memory_during_steps(train, monkeypatch, name):
     step, alive = Trainer.train_step, []
 
@@ -138,7 +138,7 @@ def test_only_the_denoiser_is_in_memory_during_steps(train, monkeypatch, name):
     assert alive == [[], []]
 
 
-@pytest.mark.parametrize("name", stock.FAMILIES)
+@pytest.mark.parametrize("name", stock.TRAINABLE)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_mixed_precision_keeps_float32_adapters(train, monkeypatch, name, dtype):
     wide, dtypes, step = train(name, out="wide", lr=1e-3), set(), Trainer.train_step
@@ -154,7 +154,7 @@ def test_mixed_precision_keeps_float32_adapters(train, monkeypatch, name, dtype)
     assert metric(narrow, "grad_norm") == pytest.approx(metric(wide, "grad_norm"), rel=0.1)
 
 
-@pytest.mark.parametrize("name", stock.FAMILIES)
+@pytest.mark.parametrize("name", stock.TRAINABLE)
 def test_gradient_checkpointing_changes_nothing(train, name):
     runs = [train(name, out=str(on), gradient_checkpointing=on) for on in (False, True)]
     torch.testing.assert_close(*(state(run, 2) for run in runs), rtol=0, atol=1e-6)
@@ -202,7 +202,7 @@ def test_a_diverging_run_stops_with_its_last_good_weights(train, tmp_path):
     assert all(map(math.isfinite, metric(tmp_path / "run", "loss").values()))
 
 
-@pytest.mark.parametrize("name", stock.FAMILIES)
+@pytest.mark.parametrize("name", stock.TRAINABLE)
 def test_full_training_writes_the_average_as_a_diffusers_folder(train, models, name):
     run = train(name, full=True, lr=1e-3, save_every=1, ema=0.15)
     pipeline = stock.load(run / "model")

@@ -8,14 +8,20 @@ from latentsmith.errors import LatentsmithError
 if TYPE_CHECKING:
     from latentsmith.data.dataset import open_dataset
     from latentsmith.precompute.cache import cache
+    from latentsmith.precompute.dataset import CachedDataset
+    from latentsmith.precompute.embed import embed
+    from latentsmith.precompute.embedding_files import read_embeddings
     from latentsmith.sampling.sample import sample
     from latentsmith.training.train import train
 
 __version__ = "0.1.0"
-__all__ = ["LatentsmithError", "cache", "open_dataset", "sample", "train"]
+__all__ = ["CachedDataset", "LatentsmithError", "cache", "embed", "open_dataset", "read_embeddings", "sample", "train"]
 
 _HOMES = {
+    "CachedDataset": "precompute.dataset",
     "cache": "precompute.cache",
+    "embed": "precompute.embed",
+    "read_embeddings": "precompute.embedding_files",
     "open_dataset": "data.dataset",
     "sample": "sampling.sample",
     "train": "training.train",

@@ -1,4 +1,4 @@
-"""The main commands, each a thin wrapper on the function of the same name."""
+"""The commands that train and draw, each a thin wrapper on the function of the same name."""
 
 import sys
 from contextlib import redirect_stdout
@@ -7,45 +7,8 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 import latentsmith
-from latentsmith.cli.options import Device, Dtype, Json, Model, Resolution, Source, Square, Store, Trigger, Vae, show
+from latentsmith.cli.options import Device, Dtype, Json, Model, Vae, show
 from latentsmith.training.settings import TrainSettings
-
-
-def cache(
-    source: Source,
-    /,
-    *,
-    model: Model,
-    store: Store = None,
-    resolution: Resolution = None,
-    square: Square = False,
-    trigger: Trigger = None,
-    no_text: bool = False,
-    vae: Vae = None,
-    device: Device = None,
-    dtype: Dtype = None,
-    json: Json = False,
-) -> None:
-    """Encode a dataset's pictures and captions into the store.
-
-    Args:
-        no_text: Store only the latents.
-    """
-    summary = latentsmith.cache(
-        source,
-        model,
-        store=store,
-        resolution=resolution,
-        square=square,
-        trigger=trigger,
-        text=not no_text,
-        vae=vae,
-        device=device,
-        dtype=dtype,
-    )
-    counts = (("Latents", summary["latents"]), ("Text", summary["text"]))
-    detail = " ".join(f"{name}: {count['encoded']} encoded, {count['reused']} reused." for name, count in counts)
-    show(summary, f"Cached {summary['samples']} samples and skipped {len(summary['skipped'])}. {detail}", json)
 
 
 def train(
@@ -82,6 +45,8 @@ def sample(
     negative: str = "",
     sampler: Literal["euler", "dpmpp-2m", "ddim", "lcm"] | None = None,
     seed: int = 0,
+    refiner: str | None = None,
+    refine_from: float = 0.8,
     vae: Vae = None,
     device: Device = None,
     dtype: Dtype = None,
@@ -97,8 +62,10 @@ def sample(
         steps: Sampling steps. By default the model's own.
         guidance: How strongly to follow the prompt; 1 turns guidance off. By default the model's own.
         negative: What to steer away from.
-        sampler: By default euler.
+        sampler: By default euler, or lcm for a consistency model.
         seed: The same seed gives the noise that diffusers draws from a CPU generator.
+        refiner: A second model of the same family, such as sdxl-refiner, to take the last steps.
+        refine_from: How far from noise to picture the refiner takes over.
     """
     image = latentsmith.sample(
         model,
@@ -111,6 +78,8 @@ def sample(
         negative=negative,
         sampler=sampler,
         seed=seed,
+        refiner=refiner,
+        refine_from=refine_from,
         vae=vae,
         device=device,
         dtype=dtype,

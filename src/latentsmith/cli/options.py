@@ -24,6 +24,9 @@ Square = Annotated[bool, _as_in_training("square")]
 Trigger = Annotated[str | None, _as_in_training("trigger")]
 Vae = Annotated[str | None, _as_in_training("vae")]
 Device = Annotated[str | None, _as_in_training("device")]
+Devices = Annotated[str | None, Parameter(help="cpu, mps, cuda, or a list like cuda:0,cuda:2. By default every GPU.")]
+Ray = Annotated[str | None, Parameter(help="Run on the Ray cluster at HOST:PORT, or auto for this node's.")]
+Workers = Annotated[int | None, Parameter(help="Ray workers. By default one for each GPU, or for each node.")]
 Dtype = Annotated[
     Literal["float32", "bfloat16", "float16"] | None,
     Parameter(help="The precision to compute in. By default 16 bits on a GPU, and float32 on a CPU."),

@@ -30,3 +30,21 @@ def verify(store: Store = None, *, json: Json = False) -> int:
     lines.append(f"Checked {verdict['checked']:,} entries: {len(verdict['damaged'])} {outcome}.")
     show(verdict, "\n".join(lines), json)
     return DAMAGED if verdict["damaged"] else 0
+
+
+def gc(store: Store = None, *, delete: bool = False, runs_only: bool = False, json: Json = False) -> None:
+    """Show the shards that no run, dataset or list of captions uses. Nothing is removed without --delete.
+
+    Args:
+        delete: Remove them.
+        runs_only: Keep only what runs use, and not what was merely cached.
+    """
+    from latentsmith.store import garbage
+
+    result = garbage.gc(store, delete=delete, runs_only=runs_only)
+    lines = [f"Kept for {user}" for user in result["kept_for"]] + [
+        f"Not kept for {user}" for user in result["forgotten"]
+    ]
+    amount = f"{len(result['shards']):,} shard(s) with {result['entries']:,} entries, {decimal(result['bytes'])}"
+    lines.append(f"Removed {amount}." if delete else f"Would remove {amount}. Pass --delete to do it.")
+    show(result, "\n".join(lines), json)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from latentsmith.errors import LatentsmithError
 
@@ -56,7 +56,12 @@ class Buckets:
 
     def crop(self, width: int, height: int) -> Crop:
         """Cover the bucket of the nearest shape, and take the centre."""
-        size = min(self.sizes, key=lambda size: abs(math.log(size[0] * height / (size[1] * width))))
-        scale = max(size[0] / width, size[1] / height)
-        resized = max(round(width * scale), size[0]), max(round(height * scale), size[1])
-        return Crop(resized, (resized[0] - size[0]) // 2, (resized[1] - size[1]) // 2, size)
+        return _crop(self, width, height)
+
+
+@lru_cache(maxsize=1024)  # A dataset has few distinct sizes.
+def _crop(buckets: Buckets, width: int, height: int) -> Crop:
+    size = min(buckets.sizes, key=lambda size: abs(math.log(size[0] * height / (size[1] * width))))
+    scale = max(size[0] / width, size[1] / height)
+    resized = max(round(width * scale), size[0]), max(round(height * scale), size[1])
+    return Crop(resized, (resized[0] - size[0]) // 2, (resized[1] - size[1]) // 2, size)

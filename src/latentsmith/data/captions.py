@@ -1,9 +1,11 @@
 """Captions: from files and cells, and with a trigger word."""
 
 import json
+import math
 import posixpath
 import re
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 from latentsmith.data import names
@@ -17,8 +19,13 @@ COLUMNS = ("text", "caption", "prompt", "captions", "description", "txt", "tags"
 
 def find_column(present: Iterable[str], wanted: Iterable[str]) -> str | None:
     """The first wanted column that is present, whatever its letter case, spaces or punctuation."""
-    plain = {re.sub(r"[\W_]", "", column).lower(): column for column in reversed(list(present))}
+    plain = _by_plain_name(tuple(present))
     return next((plain[key] for key in (name.replace("_", "") for name in wanted) if key in plain), None)
+
+
+@lru_cache(maxsize=64)  # Every row of a table asks about the same columns.
+def _by_plain_name(columns: tuple[str, ...]) -> dict[str, str]:
+    return {re.sub(r"[\W_]", "", column).lower(): column for column in reversed(columns)}
 
 
 def tidy(text: str) -> str:
@@ -26,12 +33,16 @@ def tidy(text: str) -> str:
 
 
 def from_row(row: Mapping[str, Any]) -> str | None:
-    """The caption in a table's row or a JSON object. Of several captions the first counts; tags are joined."""
-    column = find_column(row, COLUMNS)
-    value = None if column is None else row[column]
+    """The caption in a table's row or a JSON object: the first of its caption columns that is not blank."""
+    columns = (find_column(row, [name]) for name in COLUMNS)
+    return next(filter(None, (_from_cell(row[column], column) for column in columns if column is not None)), None)
+
+
+def _from_cell(value: Any, column: str) -> str | None:
+    """Of several captions the first counts. Tags are joined."""
     if isinstance(value, list):
-        value = ", ".join(map(str, value)) if find_column([str(column)], ["tags"]) else next(iter(value), None)
-    if value is None:
+        value = ", ".join(map(str, value)) if find_column([column], ["tags"]) else next(iter(value), None)
+    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes a blank as NaN.
         return None
     if isinstance(value, bytes):
         return _from_file(".txt", value)
@@ -66,11 +77,15 @@ def with_sidecars(
             caption = _from_file(file, blob.read(MAX_BYTES))
         except UnusableError as error:
             return Skipped(name, f"its caption {posixpath.basename(file)} {error}")
-        if caption is not None:
+        if caption:
             return Sample(name, caption, picture, repeats)
+        if caption is not None and fallback is None:
+            fallback = caption  # An empty file asks for an empty caption, unless another file has words.
     if fallback is not None:
         return Sample(name, fallback, picture, repeats)
     wanted = names.stem(posixpath.basename(name))
+    if wanted.startswith("."):
+        return Skipped(name, "is hidden, and has no caption")
     return Uncaptioned(name, f"has no caption: add {wanted}.txt beside it, or pass --trigger", picture)
 
 

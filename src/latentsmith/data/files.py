@@ -10,6 +10,7 @@ from typing import IO, Any, Protocol
 
 from latentsmith.runtime.files import is_local
 from latentsmith.runtime.memo import listed_stamp, local_stamp
+from latentsmith.runtime.text import well_formed
 
 
 class UnusableError(Exception):
@@ -52,6 +53,9 @@ class File:
     def name(self) -> str:
         return posixpath.basename(self.path)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return File, (self.filesystem, self.path)  # Without the status, which may be old by the time it is used.
+
     @property
     def parent(self) -> "File":
         return File(self.filesystem, posixpath.dirname(self.path))
@@ -60,23 +64,27 @@ class File:
         return File(self.filesystem, posixpath.join(self.path, relative))
 
     @cached_property
-    def _status(self) -> tuple[int, str | None, str]:
-        """Size, stamp and identity."""
+    def _status(self) -> tuple[int, str | None, int]:
+        """Size, stamp and inode."""
         if not is_local(self.filesystem):
             info = self.filesystem.info(self.path)
-            return info["size"] or 0, listed_stamp(info), self.path
+            return info["size"] or 0, listed_stamp(info), 0
         status = os.stat(self.path)
         if not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)):
             raise OSError("not an ordinary file")  # Reading a pipe would wait for ever.
-        return status.st_size, local_stamp(status), f"{status.st_dev}/{status.st_ino}" if status.st_ino else self.path
+        return status.st_size, local_stamp(status), status.st_ino
 
     @property
     def identity(self) -> str:
-        """Equal for every spelling of this file's path, and through links."""
+        """Equal for every spelling of this path, even where letter case does not count."""
+        if not is_local(self.filesystem):
+            return well_formed(self.path)
+        # A link to a file is a file of its own, which may have its own caption. A link to a folder is that folder.
+        folder, name = (self.path, "") if os.path.isdir(self.path) else posixpath.split(self.path)
         try:
-            return self._status[2]
+            return well_formed(fold(f"{self._status[2]} {os.path.realpath(folder)}/{name}"))
         except OSError:
-            return self.path
+            return well_formed(self.path)
 
     @property
     def version(self) -> tuple[str, str | None]:

@@ -1,121 +1,175 @@
 """Walking a folder: its pictures with their caption files, and the tables and tars within it."""
 
+import posixpath
+import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 from latentsmith.data import captions, names
 from latentsmith.data.files import File
-from latentsmith.data.records import Record, Skipped, Uncaptioned
-from latentsmith.data.rows import NotADatasetError
-from latentsmith.data.tables import Table
+from latentsmith.data.patterns import Selection
+from latentsmith.data.records import Deferred, Item, Record, Skipped, Uncaptioned
+from latentsmith.data.rows import NotADatasetError, holds_pictures
+from latentsmith.data.tables import Row, Table
 from latentsmith.data.tars import read_tar
 from latentsmith.errors import LatentsmithError
-from latentsmith.runtime.files import RUN_MARKER
+from latentsmith.runtime.runs import RUN_CONTENTS, RUN_MARKER
 from latentsmith.runtime.scratch import scratch_database
 from latentsmith.runtime.text import well_formed
 
 METADATA = ("metadata", "captions")  # A table by one of these names must be a dataset. Others may be anything.
+STORE_FOLDER = r".*/(latents|text|uses)/[0-9a-f]{32}"
+SCHEMA = """
+CREATE TABLE listed (identity PRIMARY KEY, tabled_in, guessed_from) WITHOUT ROWID;
+CREATE TABLE bare (path, name, tabled_in);
+"""
+
+
+@dataclass(frozen=True)
+class Place:
+    """A folder, with what it inherits: the nearest metadata table, the nearest `10_name` folder, and its parents."""
+
+    folder: File
+    prefix: str = ""
+    table: str | None = None
+    kohya: tuple[int, str] | None = None
+    parents: tuple[str, ...] = ()
 
 
 class Walk:
-    """One pass over a source, in sorted order. Names are relative to the source, with forward slashes."""
+    """One pass, in sorted order. It only lists: whatever is slow to read is deferred, for any worker to take."""
 
-    def __init__(self) -> None:
-        self._listed = scratch_database("CREATE TABLE files (identity PRIMARY KEY) WITHOUT ROWID")
+    def __init__(self, selection: Selection) -> None:
+        self._selection, self._has_tables = selection, False
+        self._database = scratch_database(SCHEMA)
 
     def close(self) -> None:
-        self._listed.close()
+        self._database.close()
 
-    def source(self, file: File, name: str) -> Iterator[Record]:
-        """Read a folder, a table, a tar or a single picture that the user named."""
-        if file.is_folder():
-            yield from self._folder(file, f"{name}/" if name else "", None, None, ())
-        elif names.has_suffix(file.name, names.TARS):
-            yield from read_tar(file, name)
-        elif names.has_suffix(file.name, names.TABLES):
-            yield from self._table(file, name, required=True)
+    def __iter__(self) -> Iterator[Item]:
+        root = self._selection.root
+        if self._selection.archives:  # Named one by one, so that no folder need be listed.
+            for path in self._selection.archives:
+                yield from self._archive(File(root.filesystem, path), path.removeprefix(root.path).lstrip("/"))
+            return
+        yield from self._folder(Place(root))
+        # Pictures with no caption file come last, when every table that might list them has been read.
+        for path, name, table in self._database.execute("SELECT * FROM bare"):
+            file = File(root.filesystem, path.decode(errors="surrogatepass"))
+            if not self._listing(file):
+                unlisted = Skipped(name, f"is not listed in {table}, and has no caption file")
+                yield unlisted if table else captions.with_sidecars(name, file, ())
+
+    def _archive(self, file: File, name: str) -> Iterator[Item]:
+        if names.has_suffix(name, names.TARS):
+            yield Deferred(partial(read_tar, file, name), is_large=True)
+        elif names.has_suffix(name, names.TABLES):
+            yield from self._table(file, name, None)
         else:
-            yield Skipped(name, "is not a picture, a table or a tar")
+            yield Skipped(name, "is not a picture, a caption, a table or a tar")
 
-    def pictures(self, folder: File, prefix: str, chosen: list[str]) -> Iterator[Record]:
-        """Read some of a folder's pictures, as a glob picks them."""
-        sidecars = names.Sidecars(folder.children()[0])
-        for name in chosen:
-            yield self._picture(folder, prefix, name, sidecars.claim(name), names.kohya_folder(folder.name))
+    def _listing(self, file: File) -> tuple[str, str] | None:
+        query = "SELECT tabled_in, guessed_from FROM listed WHERE identity = ?"
+        return self._database.execute(query, (file.identity,)).fetchone() if self._has_tables else None
 
-    def _picture(self, folder: File, prefix: str, name: str, found: list[str], kohya: tuple[int, str] | None) -> Record:
-        return captions.with_sidecars(prefix + name, folder / name, [(file, folder / file) for file in found], kohya)
-
-    def _table(self, file: File, name: str, required: bool, repeats: int = 1) -> Iterator[Record]:
+    def _table(self, file: File, name: str, place: Place | None) -> Iterator[Item]:
+        """`place` is None for a table that the user named, whose word is final."""
+        repeats = place.kohya[0] if place and place.kohya else 1
+        if holds_pictures(file):
+            if self._selection.includes(file.path):
+                yield Deferred(partial(_held_pictures, file, name, repeats), is_large=True)
+            return
+        self._has_tables, table = True, Table(file, name)
         try:
-            for record, picture in Table(file, name):
-                if picture is not None:
-                    self._listed.execute("INSERT OR IGNORE INTO files VALUES (?)", (well_formed(picture.identity),))
-                yield record if isinstance(record, Skipped) else replace(record, repeats=repeats)
+            for row in table:
+                if not (self._selection.includes(file.path) or (row.file and self._selection.includes(row.file.path))):
+                    continue
+                # A caption file says more than an empty cell, or than a table that may be about something else.
+                is_weak = isinstance(row.record, Uncaptioned) or not _is_metadata(file.name)
+                if not (place and row.file and is_weak and table.has_sidecar(row.file)):
+                    yield _repeated(self._once(row, well_formed(name)), repeats)
         except NotADatasetError as error:
-            if required:
+            if place is None or _is_metadata(file.name):
                 raise LatentsmithError(f"{file.path} {error}.") from error
             yield Skipped(name, str(error))
 
-    def _is_listed(self, file: File) -> bool:
-        query = "SELECT 1 FROM files WHERE identity = ?"
-        return self._listed.execute(query, (well_formed(file.identity),)).fetchone() is not None
+    def _once(self, row: Row, table: str) -> Record:
+        """One table may list a picture twice, with two captions. Two tables, or two old paths, may not."""
+        if row.file is None:
+            return row.record
+        guess = well_formed(row.guessed_from)
+        if (before := self._listing(row.file)) is None:
+            self._database.execute("INSERT INTO listed VALUES (?, ?, ?)", (row.file.identity, table, guess))
+        elif before[0] != table:
+            return Skipped(row.record.name, f"is listed again in {table}; its row in {before[0]} is used")
+        elif before[1] != guess:
+            return Skipped(guess or row.record.name, f"may not be the same picture as {before[1] or row.record.name}")
+        return row.record
 
-    def _folder(
-        self, folder: File, prefix: str, table: str | None, kohya: tuple[int, str] | None, parents: tuple[str, ...]
-    ) -> Iterator[Record]:
-        """`table` names the nearest metadata table above: it is empty under other tables, and None under none.
-
-        `kohya` comes from the nearest `10_name` folder. `parents` stops a link from leading in a circle.
-        """
+    def _folder(self, place: Place) -> Iterator[Item]:
+        folder = place.folder
         try:
             files, folders = folder.children()
         except OSError as error:
-            yield Skipped(prefix or folder.path, f"cannot be listed: {error.strerror or error}")
+            yield Skipped(place.prefix or folder.path, f"cannot be listed: {error.strerror or error}")
             return
-        if folder.identity in parents or (parents and RUN_MARKER in files):
+        if folder.identity in place.parents:  # A link that leads in a circle.
             return
-        kohya = names.kohya_folder(folder.name) or kohya
-        files = [name for name in files if not names.is_clutter(name)]
-        tars = [name for name in files if names.has_suffix(name, names.TARS)]
+        ours = RUN_CONTENTS if RUN_MARKER in files else ()
         # img2dataset leaves `00000.parquet` and `00000_stats.json` beside `00000.tar`.
-        of_tars = {names.stem(tar) + ending for tar in tars for ending in (".parquet", "_stats.json")}
-        files = [name for name in files if name not in of_tars]
+        tars = (names.stem(name) for name in files if names.has_suffix(name, names.TARS))
+        ignored = {*ours, *(tar + ending for tar in tars for ending in (".parquet", "_stats.json"))}
+        files = [name for name in files if name not in ignored and not names.is_clutter(name)]
+        place = replace(place, kohya=names.kohya_folder(folder.name) or place.kohya)
 
-        metadata = None
-        for name in _tables(files):
-            if metadata is not None:  # Reading both would count each picture twice.
-                yield Skipped(prefix + name, f"is not read, because {metadata} is")
-                continue
-            if _is_metadata(name):
-                metadata = prefix + name
-            table = metadata or table or ""
-            yield from self._table(folder / name, prefix + name, _is_metadata(name), kohya[0] if kohya else 1)
+        tables = (name for name in files if names.has_suffix(name, names.TABLES))
+        for name in sorted(tables, key=lambda name: not _is_metadata(name)):
+            if _is_metadata(name) or self._selection.includes((folder / name).path):
+                yield from self._table(folder / name, place.prefix + name, place)
+                place = replace(place, table=place.prefix + name) if _is_metadata(name) else place
+        yield from self._files(place, [name for name in files if not names.has_suffix(name, names.TABLES)])
+        for name in folders:
+            child = folder / name
+            is_foreign = name in ours or name.startswith(".") or re.fullmatch(STORE_FOLDER, child.path)
+            if not is_foreign and not names.is_clutter(name) and self._selection.enters(child.path):
+                parents = (*place.parents, folder.identity)
+                yield from self._folder(replace(place, folder=child, prefix=f"{place.prefix}{name}/", parents=parents))
 
+    def _files(self, place: Place, files: list[str]) -> Iterator[Item]:
         sidecars = names.Sidecars(files)
         for name in files:
-            if names.has_suffix(name, names.PICTURES):
-                found = sidecars.claim(name)
-                if table is not None and self._is_listed(folder / name):
-                    continue
-                record = self._picture(folder, prefix, name, found, kohya)
-                if table and isinstance(record, Uncaptioned):
-                    record = Skipped(record.name, f"is not listed in {table}, and has no caption file")
-                yield record
-            elif names.has_suffix(name, names.TARS):
-                yield from read_tar(folder / name, prefix + name)
-            elif not names.has_suffix(name, names.CAPTIONS + names.TABLES):
-                yield Skipped(prefix + name, "is not a picture, a caption, a table or a tar")
-        yield from (Skipped(prefix + name, "is a caption with no picture") for name in sorted(sidecars.unclaimed))
-        for name in folders:
-            if not names.is_clutter(name):
-                yield from self._folder(folder / name, f"{prefix}{name}/", table, kohya, (*parents, folder.identity))
+            file, shown = place.folder / name, place.prefix + name
+            found = sidecars.claim(name) if names.has_suffix(name, names.PICTURES) else None
+            if names.has_suffix(name, names.CAPTIONS) or not self._selection.includes(file.path):
+                continue
+            if found is None:
+                yield from self._archive(file, shown)
+            elif not found and not place.kohya:
+                row = (
+                    file.path.encode(errors="surrogatepass"),
+                    well_formed(shown),
+                    place.table and well_formed(place.table),
+                )
+                self._database.execute("INSERT INTO bare VALUES (?, ?, ?)", row)
+            elif not self._listing(file):
+                yield Deferred(partial(_picture, shown, file, found, place.kohya))
+        for name in sorted(sidecars.unclaimed):
+            if self._selection.includes((place.folder / name).path):
+                yield Skipped(place.prefix + name, "is a caption with no picture")
+
+
+def _picture(name: str, file: File, sidecars: list[str], kohya: tuple[int, str] | None) -> Iterator[Record]:
+    yield captions.with_sidecars(name, file, [(each, file.parent / each) for each in sidecars], kohya)
+
+
+def _held_pictures(file: File, name: str, repeats: int) -> Iterator[Record]:
+    return (_repeated(row.record, repeats) for row in Table(file, name))
+
+
+def _repeated(record: Record, repeats: int) -> Record:
+    return record if isinstance(record, Skipped) else replace(record, repeats=repeats)
 
 
 def _is_metadata(name: str) -> bool:
-    return names.stem(name).lower() in METADATA
-
-
-def _tables(files: list[str]) -> list[str]:
-    tables = [name for name in files if names.has_suffix(name, names.TABLES)]
-    return sorted(tables, key=lambda name: not _is_metadata(name))
+    return names.stem(posixpath.basename(name)).lower() in METADATA

@@ -22,7 +22,8 @@ def has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
 
 
 def is_clutter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in CLUTTER or has_suffix(name, (".npz",))
+    is_hidden = name.startswith("._") or (name.startswith(".") and not has_suffix(name, PICTURES + CAPTIONS))
+    return is_hidden or name.lower() in CLUTTER or has_suffix(name, (".npz",))
 
 
 def stem(name: str) -> str:
@@ -30,8 +31,11 @@ def stem(name: str) -> str:
 
 
 def kohya_folder(name: str) -> tuple[int, str] | None:
-    """The repeats and fallback caption of a folder like `10_sks dog`. `2024_trip` and `01_intro` are just folders."""
-    match = re.fullmatch(r"([1-9][0-9]{0,2})_(.+)", name)
+    """The repeats and fallback caption of a folder like `10_sks dog`.
+
+    A year (`2024_trip`), a numbering (`01_intro`) and a camera's folder (`100_FUJI`) are not repeats.
+    """
+    match = re.fullmatch(r"(?![0-9]{3}_[A-Z0-9_]{4}$)([1-9][0-9]{0,2})_(.+)", name)
     return (int(match[1]), match[2].strip()) if match else None
 
 

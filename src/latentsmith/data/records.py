@@ -1,5 +1,6 @@
 """What a dataset yields."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from PIL import Image
@@ -48,4 +49,20 @@ class Damaged(Skipped):
     """A tar or table that broke off part-way, so that an unknown number of samples is lost."""
 
 
+@dataclass(frozen=True)
+class WithoutCaption(Skipped):
+    """An uncaptioned picture, where no trigger was given."""
+
+
 Record = Sample | Uncaptioned | Skipped
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """Records that have not been read yet: one picture's, or if `is_large`, a whole archive's."""
+
+    read: Callable[[], Iterator[Record]]
+    is_large: bool = False
+
+
+Item = Record | Deferred

@@ -6,12 +6,20 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from latentsmith.data import captions, names
 from latentsmith.data.files import Blob, File, Held, UnusableError, fold
 from latentsmith.data.records import Damaged, Record, Sample, Skipped, Uncaptioned
 from latentsmith.data.rows import PICTURE_COLUMNS, NotADatasetError, read_rows
+
+ABSOLUTE = r"/|[A-Za-z]:/"
+
+
+class Row(NamedTuple):
+    record: Record
+    file: File | None = None
+    guessed_from: str = ""  # An absolute path from another machine, of which only the end was found here.
 
 
 class Table:
@@ -21,24 +29,33 @@ class Table:
         self._file, self._name = file, name
         self._listing = lru_cache(maxsize=256)(self._list)
 
-    def __iter__(self) -> Iterator[tuple[Record, File | None]]:
-        """Each row's record, with the picture file that it names. Raises `NotADatasetError` for other tables."""
+    def __iter__(self) -> Iterator[Row]:
+        """Raises `NotADatasetError` for a table of something else."""
         try:
-            for where, row in read_rows(self._file):
-                if isinstance(row, UnusableError):
-                    yield Skipped(f"{self._name} {where}", str(row)), None
+            for where, cells in read_rows(self._file):
+                if isinstance(cells, dict):
+                    yield self._row(where, cells)
                 else:
-                    yield self._record(where, row)
+                    reason = cells if isinstance(cells, UnusableError) else "is not a JSON object"
+                    yield Row(Skipped(f"{self._name} {where}", str(reason)))
         except NotADatasetError:
             raise
         except UnusableError as error:
-            yield Damaged(self._name, str(error)), None
+            yield Row(Damaged(self._name, str(error)))
         except (OSError, UnicodeError, csv.Error) as error:
-            yield Damaged(self._name, f"cannot be read: {error}"), None
+            yield Row(Damaged(self._name, f"cannot be read: {error}"))
 
-    def _record(self, where: str, row: dict[str, Any]) -> tuple[Record, File | None]:
-        name, file = f"{self._name} {where}", None
-        value = row.get(captions.find_column(row, PICTURE_COLUMNS) or "")
+    def has_sidecar(self, picture: File) -> bool:
+        """Whether a picture under this table's folder has a caption file."""
+        wanted = (
+            fold(stem + suffix) for stem in (picture.name, names.stem(picture.name)) for suffix in names.CAPTIONS[:2]
+        )
+        is_below = picture.path.startswith(self._file.parent.path + "/")
+        return is_below and not self._listing(picture.parent.path).keys().isdisjoint(wanted)
+
+    def _row(self, where: str, cells: dict[str, Any]) -> Row:
+        name, file, guess = f"{self._name} {where}", None, ""
+        value = cells.get(captions.find_column(cells, PICTURE_COLUMNS) or "")
         if isinstance(value, dict):  # The datasets library's image type.
             value = value.get("bytes") or value.get("path")
         blob: Blob
@@ -46,31 +63,32 @@ class Table:
             path, stamp = self._file.version
             blob = Held(value, len(value), (f"{path} {where}", stamp))
         elif value is None or not (listed := str(value).strip()):
-            return Skipped(name, "names no picture"), None
+            return Row(Skipped(name, "names no picture"))
         elif "://" in listed:
-            return Skipped(listed, f"is an address ({name}); download the pictures first"), None
+            return Row(Skipped(listed, f"is an address ({name}); download the pictures first"))
         else:
             relative = posixpath.normpath(listed.replace("\\", "/"))
             if file := self._find(relative):
-                relative = file.path.removeprefix(self._file.parent.path + "/")
+                guess = relative if re.match(ABSOLUTE, relative) and file.path != relative else ""
+                relative = posixpath.relpath(file.path, self._file.parent.path)
             name = posixpath.normpath(posixpath.join(posixpath.dirname(self._name), relative))
             if file is None:
-                return Skipped(name, f"is listed in {self._name} ({where}) but does not exist"), None
+                return Row(Skipped(name, f"is listed in {self._name} ({where}) but does not exist"))
             blob = file
         try:
-            caption = captions.from_row(row)
+            caption = captions.from_row(cells)
         except UnusableError as error:
-            return Skipped(name, f"its caption in {self._name} ({where}) {error}"), file
+            return Row(Skipped(name, f"its caption in {self._name} ({where}) {error}"), file, guess)
         if caption is None:
-            return Uncaptioned(name, f"has no caption in {self._name} ({where})", blob), file
-        return Sample(name, caption, blob), file
+            return Row(Uncaptioned(name, f"has no caption in {self._name} ({where})", blob), file, guess)
+        return Row(Sample(name, caption, blob), file, guess)
 
     def _find(self, relative: str) -> File | None:
         """The file as listed, or as another system spells it, or without its extension."""
         if "\0" in relative:
             return None
         folder = self._file.parent
-        absolute = re.match(r"/|[A-Za-z]:/", relative)
+        absolute = re.match(ABSOLUTE, relative)
         exact = File(folder.filesystem, relative if absolute else posixpath.normpath((folder / relative).path))
         if exact.is_file():
             return exact

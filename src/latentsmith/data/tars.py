@@ -21,22 +21,34 @@ from latentsmith.runtime.text import well_formed
 
 DECOMPRESSORS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh.1AY&SY": bz2.open, rb"\xfd7zXZ": lzma.open}
 BROKEN = (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError)
+MAX_PADDING = 2**20  # More zeros than this are not padding, but a download that was never filled in.
+FIELD = r"[^.]*(\.(image|img|rgb|caption|text|prompt))?\.\w+"  # WebDataset's `0001.image.jpg`, `0001.caption.txt`.
 MAX_STRAY_BYTES = 900 * 10**6  # SQLite holds no value over a gigabyte.
 
 Member = tuple[str, Held]
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a missing or damaged header for the end of the archive, and would drop the rest in silence."""
+    """tarfile takes a missing or damaged header for the end of the archive, and would drop the rest in silence.
+
+    A real end is zeros and then nothing. More may follow the zeros, where archives were joined with `cat`.
+    """
 
     @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+    def fromtarfile(cls, archive: Any) -> Self:
+        zeros = getattr(archive, "zeros", 0)
         try:
-            return super().fromtarfile(archive)
+            header = super().fromtarfile(archive)
         except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":  # The block of zeros that really ends an archive.
+            kind = type(error).__name__
+            if kind == "EOFHeaderError" and zeros < MAX_PADDING:
+                archive.zeros = zeros + tarfile.BLOCKSIZE
                 raise
-            raise tarfile.ReadError(str(error)) from error
+            if zeros and kind in ("EmptyHeaderError", "TruncatedHeaderError"):
+                raise
+            raise tarfile.ReadError("a long run of zeros" if kind == "EOFHeaderError" else str(error)) from error
+        archive.zeros = 0
+        return header
 
 
 def read_tar(file: File, name: str) -> Iterator[Record]:
@@ -63,7 +75,9 @@ def _members(file: File, name: str, damage: list[Damaged]) -> Iterator[Member]:
     try:
         with file.open() as raw:
             stream = _decompressed(raw)
-            with tarfile.open(fileobj=stream, mode="r|", tarinfo=_StrictHeader, bufsize=2**16) as archive:
+            with tarfile.open(
+                fileobj=stream, mode="r|", tarinfo=_StrictHeader, ignore_zeros=True, bufsize=2**16
+            ) as archive:
                 while info := archive.next():
                     archive.members.clear()  # type: ignore[attr-defined]  # It would remember every header.
                     last = well_formed(posixpath.normpath(info.name).lstrip("/"))
@@ -75,8 +89,6 @@ def _members(file: File, name: str, damage: list[Damaged]) -> Iterator[Member]:
                     place = well_formed(f"{path}@{info.offset}")
                     held = Held(content.read() if content else b"", info.size, (place, stamp))
                     yield f"{name}/{last}" + ("" if info.isfile() else " (a link)"), held
-            while stream.read(2**20):  # A compressed stream checks its sum at its very end.
-                pass
     except BROKEN as error:
         damage.append(Damaged(name, f"is truncated or damaged at {last} ({error})"))
 
@@ -127,9 +139,11 @@ def _pair_strays(strays: sqlite3.Connection, stamp: str | None) -> Iterator[Reco
         sidecars = names.Sidecars(rows_by_name)
         for name, row in pictures:
             found = sidecars.claim(name)
-            if not found and len(pictures) == 1:  # WebDataset's `0001.image.jpg` with `0001.caption.txt`.
-                found = sorted(sidecars.unclaimed, reverse=True)
-                sidecars.unclaimed.clear()
+            if not found and len(pictures) == 1 and re.fullmatch(FIELD, posixpath.basename(name)):
+                found = sorted(
+                    (f for f in sidecars.unclaimed if re.fullmatch(FIELD, posixpath.basename(f))), reverse=True
+                )
+                sidecars.unclaimed.difference_update(found)
             kohya = names.kohya_folder(posixpath.basename(posixpath.dirname(name)))
             yield captions.with_sidecars(name, fetch(row), ((f, fetch(rows_by_name[f])) for f in found), kohya)
         yield from (Skipped(name, "is a caption with no picture") for name in sorted(sidecars.unclaimed))

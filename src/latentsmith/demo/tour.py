@@ -66,8 +66,13 @@ def tour(out: PathLike, command_line: Callable[[Sequence[str]], int]) -> DemoSum
     _say("5. The same prompts and seeds again. A run folder stands for its model with its LoRA.")
     after = draw(run, "after")
 
-    rows = {f"Some of the {PICTURES} training pictures": taught[: len(SHOWN)], "Before: the starter, asked for a cat": before}
-    _save(contact_sheet(rows | {"After: the same prompts and seeds, with the LoRA": after}), folder / "before-after.png")
+    rows = {
+        f"Some of the {PICTURES} training pictures": taught[: len(SHOWN)],
+        "Before: the starter, asked for a cat": before,
+    }
+    _save(
+        contact_sheet(rows | {"After: the same prompts and seeds, with the LoRA": after}), folder / "before-after.png"
+    )
     right = [sum(judge(p) == scene for p, scene in zip(each, SHOWN, strict=True)) for each in (before, after)]
     _say(f"Pictures that match their prompt: {right[0]} of {len(SHOWN)} before, and {right[1]} after.")
     return DemoSummary(

@@ -35,6 +35,9 @@ class Ddpm(Process):
         target = noise if self.prediction == "epsilon" else alpha * noise - sigma * clean
         return Noised(alpha * clean + sigma * noise, time.float().to(clean.device), target)
 
+    def time_after(self, share: float) -> float:
+        return round(len(self._signal_share) * (1 - share))
+
     def _estimate(self, level: Level) -> tuple[float, float]:
         if self.prediction == "v_prediction":
             return level.alpha, -level.sigma

@@ -11,27 +11,39 @@ from latentsmith.diffusion.process import Noised, Process
 from latentsmith.diffusion.schedule import Level, Schedule, Step, Update, first_order, multistep
 
 
-def linear_mu(tokens: int) -> float:
-    """FLUX's log shift: 0.5 at 256 tokens and 1.15 at 4096, unclamped."""
-    return 0.5 + (1.15 - 0.5) * (tokens - 256) / (4096 - 256)
-
-
 class Flow(Process):
-    """Time is the noise level sigma, from 0 to 1. `sampling_mu` gives the log shift for some tokens and steps."""
+    """Time is the noise level sigma, from 0 to 1. A token is `packing` latent cells on a side.
 
-    def __init__(self, config: dict[str, Any], sampling_mu: Callable[[int, int], float]) -> None:
+    `sampling_mu` gives the log shift for some tokens and steps, where that is not the config's straight line.
+    """
+
+    def __init__(
+        self, config: dict[str, Any], sampling_mu: Callable[[int, int], float] | None = None, packing: int = 1
+    ) -> None:
         super().__init__(config)
-        self._sampling_mu = sampling_mu
+        self._sampling_mu, self._packing = sampling_mu, packing
+
+    def _linear_mu(self, tokens: int) -> float:
+        """For FLUX, 0.5 at 256 tokens and 1.15 at 4096, unclamped."""
+        low, high = self.config.get("base_shift", 0.5), self.config.get("max_shift", 1.15)
+        few, many = self.config.get("base_image_seq_len", 256), self.config.get("max_image_seq_len", 4096)
+        return float(low + (high - low) * (tokens - few) / (many - few))
 
     def add_noise(self, clean: torch.Tensor, noise: torch.Tensor, quantile: torch.Tensor) -> Noised:
         """Logit-normal times (Esser et al. 2024), moved towards noise for larger pictures, as sampling is."""
-        logit = torch.special.ndtri(quantile.cpu().float()) + linear_mu(math.prod(clean.shape[2:]))
+        logit = torch.special.ndtri(quantile.cpu().float()) + self._linear_mu(
+            math.prod(clean.shape[2:]) // self._packing**2
+        )
         time = logit.sigmoid().to(clean.device)
         sigma = time.view(-1, 1, 1, 1)
         return Noised((1 - sigma) * clean + sigma * noise, time, noise - clean)
 
+    def time_after(self, share: float) -> float:
+        return 1 - share
+
     def _schedule(self, sampler: str, steps: int, cells: int) -> Schedule:
-        mu = self._sampling_mu(cells, steps)
+        tokens = cells // self._packing**2
+        mu = self._sampling_mu(tokens, steps) if self._sampling_mu else self._linear_mu(tokens)
         if sampler == "dpmpp-2m":
             shift = math.exp(mu) if self.config.get("use_dynamic_shifting") else self.config.get("shift", 1.0)
             scheduler = self._dpm_scheduler(use_flow_sigmas=True, prediction_type="flow_prediction", flow_shift=shift)

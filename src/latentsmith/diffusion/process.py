@@ -31,6 +31,10 @@ class Process(ABC):
     @abstractmethod
     def _schedule(self, sampler: str, steps: int, cells: int) -> Schedule: ...
 
+    @abstractmethod
+    def time_after(self, share: float) -> float:
+        """The time that lies `share` of the way from pure noise to the picture."""
+
     def schedule(self, sampler: str, steps: int, cells: int) -> Schedule:
         """`cells` is the latents' height times width, on which some schedules depend."""
         if sampler not in SAMPLERS:
@@ -40,7 +44,7 @@ class Process(ABC):
             raise LatentsmithError(f"Sampling takes from 1 to {MAX_STEPS} steps, not {steps}.")
         try:
             return self._schedule(sampler, steps, cells)
-        except (ValueError, ImportError) as error:
+        except (ValueError, ImportError, NotImplementedError) as error:
             raise LatentsmithError(f"This model's scheduler cannot take {steps} {sampler} steps: {error}") from error
 
     def _scheduler(self, name: str, **overrides: Any) -> Any:

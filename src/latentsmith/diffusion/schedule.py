@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -46,6 +46,14 @@ class Step:
 class Schedule:
     steps: Sequence[Step]
     noise_scale: float = 1.0
+
+    def split(self, time: float) -> tuple["Schedule", "Schedule"]:
+        """The steps at `time` or above, and the rest for another model, which starts with no history."""
+        head, tail = [s for s in self.steps if s.time >= time], [s for s in self.steps if s.time < time]
+        for first in tail[:1]:
+            update = first.update
+            tail[0] = replace(first, update=update._replace(estimate=update.estimate + update.previous, previous=0.0))
+        return Schedule(head, self.noise_scale), Schedule(tail)
 
 
 def first_order(now: Level, then: Level) -> Update:

@@ -1,7 +1,8 @@
-"""CLIP's text model, unmasked, read after its final norm."""
+"""CLIP's text model, unmasked."""
 
-from collections.abc import Sequence
-from typing import Any
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -9,21 +10,45 @@ from torch import nn
 from latentsmith.encoders.base import Conditioning, TextEncoder
 
 
-def build_network(config: dict[str, Any]) -> nn.Module:
-    from transformers import CLIPTextConfig, CLIPTextModel
+@dataclass(frozen=True)
+class ClipReading:
+    """`hidden` is the last layer after the final norm, or the one before it, unnormed. `pooled` is the end token's."""
 
-    network: nn.Module = CLIPTextModel(CLIPTextConfig(**config))
-    return network
+    hidden: Literal["last", "penultimate"] | None
+    pooled: Literal["plain", "projected"] | None = None
 
+    @property
+    def skips_last_layer(self) -> bool:
+        return self.hidden == "penultimate" and self.pooled is None
 
-def rename(key: str) -> str | None:
-    """Released files have a `text_model` level that the class has lost, and a buffer that it now computes."""
-    return None if key.endswith("position_ids") else key.removeprefix("text_model.")
+    def build_network(self, config: dict[str, Any]) -> nn.Module:
+        from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
+
+        settings = CLIPTextConfig(**config)
+        settings.num_hidden_layers -= self.skips_last_layer
+        network: nn.Module = (CLIPTextModelWithProjection if self.pooled == "projected" else CLIPTextModel)(settings)
+        if self.skips_last_layer:
+            network.final_layer_norm = nn.Identity()
+        return network
+
+    def rename(self, key: str, config: dict[str, Any]) -> str | None:
+        """Released files have a `text_model` level that one class has lost, and a buffer that both now compute."""
+        unused = rf"final_layer_norm|layers\.{config.get('num_hidden_layers', 12) - 1}\."
+        if key.endswith("position_ids") or (self.skips_last_layer and re.search(unused, key)):
+            return None
+        return key if self.pooled == "projected" else key.removeprefix("text_model.")
 
 
 class ClipEncoder(TextEncoder):
-    def tokenize(self, captions: Sequence[str]) -> dict[str, torch.Tensor]:
-        return {"ids": self._padded(captions)["input_ids"]}
+    def __init__(self, network: nn.Module, tokenizer: Any, length: int, reading: ClipReading) -> None:
+        super().__init__(network, tokenizer, length)
+        self.reading = reading
 
     def forward(self, ids: torch.Tensor) -> Conditioning:
-        return {"hidden": self.network(input_ids=ids).last_hidden_state}
+        taps_early = self.reading.hidden == "penultimate" and not self.reading.skips_last_layer
+        output, result = self.network(input_ids=ids, output_hidden_states=taps_early), {}
+        if self.reading.hidden:
+            result["hidden"] = output.hidden_states[-2] if taps_early else output.last_hidden_state
+        if self.reading.pooled:
+            result["pooled"] = output.text_embeds if self.reading.pooled == "projected" else output.pooler_output
+        return result

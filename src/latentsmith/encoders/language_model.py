@@ -3,52 +3,98 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from latentsmith.encoders.base import Conditioning, TextEncoder
 
+# Cosmos's ways to combine layers, by how many are averaged before joining. Each layer is standardised first.
+POOLINGS = {"full_concat": 1, "mean_pooling": 10**6, "pool_every_n_layers_and_concat": 5}
+WRAPPERS = r"(language_model\.model\.|model\.language_model\.|model\.)?"
+NOT_TEXT = r"(model\.|language_model\.)?(lm_head|visual|vision_tower|multi_modal_projector)\."
+
+
+def text_config(config: dict[str, Any]) -> Any:
+    """The language model's own settings, where the checkpoint also has a vision tower."""
+    from transformers import AutoConfig
+
+    return AutoConfig.for_model(**config).get_text_config()
+
 
 @dataclass(frozen=True)
 class Reading:
-    """How a model reads a prompt. Layer k is the output of the first k layers, before any final norm."""
+    """How a model reads a prompt. Layer k is the output of the first k layers; only the very last is normed."""
 
     template: str
     length: int
     layers: tuple[int, ...]
+    padding: Literal["left", "right"] = "right"
+    masked: bool = True
+    pooling: str | None = None
+    removes: str = ""  # Text that is taken out of prompts.
+
+    def render(self, caption: str) -> str:
+        return self.template.format(prompt=caption.replace(self.removes, ""))
+
+    @property
+    def adds_special_tokens(self) -> bool:
+        return self.template == "{prompt}"  # A chat template spells out its own.
+
+    @property
+    def groups(self) -> list[tuple[int, ...]]:
+        """The layers that are averaged into each slice of the result's features."""
+        size = POOLINGS[self.pooling] if self.pooling else 1
+        return [self.layers[start : start + size] for start in range(0, len(self.layers), size)]
+
+    def cut_config(self, config: dict[str, Any], spare: int = 0) -> Any:
+        settings = text_config(config)
+        if max(self.layers) > settings.num_hidden_layers:
+            raise ValueError(f"layer {max(self.layers)} is read, but there are {settings.num_hidden_layers} layers")
+        settings.num_hidden_layers = min(max(self.layers) + spare, settings.num_hidden_layers)
+        if vars(settings).get("layer_types"):
+            settings.layer_types = settings.layer_types[: settings.num_hidden_layers]
+        return settings
 
     def build_network(self, config: dict[str, Any]) -> nn.Module:
-        from transformers import AutoConfig, AutoModel
+        from transformers import AutoModel
 
-        depth = max(self.layers)
-        if depth >= config["num_hidden_layers"]:
-            raise ValueError(f"layer {depth} is read, but the model has {config['num_hidden_layers']} layers")
-        cut = config | {"num_hidden_layers": depth}
-        if cut.get("layer_types"):
-            cut["layer_types"] = cut["layer_types"][:depth]
         # The values of masked rows depend on the attention backend, so it is pinned.
-        network: nn.Module = AutoModel.from_config(AutoConfig.for_model(**cut), attn_implementation="sdpa")
-        network.norm = nn.Identity()  # It would otherwise fall on what has become the last layer.
+        network: nn.Module = AutoModel.from_config(self.cut_config(config), attn_implementation="sdpa")
+        if not self._reads_top(config):
+            network.norm = nn.Identity()  # It would otherwise fall on what has become the last layer.
         return network
 
-    def rename(self, key: str) -> str | None:
-        name = key.removeprefix("model.")
+    def _reads_top(self, config: dict[str, Any]) -> bool:
+        return bool(max(self.layers) == config.get("text_config", config)["num_hidden_layers"])
+
+    def rename(self, key: str, config: dict[str, Any]) -> str | None:
+        name = re.sub(f"^{WRAPPERS}", "", key)
         layer = re.match(r"layers\.(\d+)\.", name)
-        unused = name.startswith(("lm_head.", "norm.")) or (layer and int(layer[1]) >= max(self.layers))
-        return None if unused else name
+        is_above = int(layer[1]) >= max(self.layers) if layer else name == "norm.weight" and not self._reads_top(config)
+        return None if is_above or re.match(NOT_TEXT, key) else name
+
+    def combine(self, states: Sequence[torch.Tensor]) -> torch.Tensor:
+        def read(layer: int) -> torch.Tensor:
+            state = states[layer]
+            if not self.pooling:
+                return state
+            return (state - state.mean(-1, keepdim=True)) / (state.std(-1, keepdim=True) + 1e-8)  # Unbiased, as Cosmos.
+
+        return torch.cat([read(g[0]) if len(g) == 1 else torch.stack([*map(read, g)]).mean(0) for g in self.groups], -1)
 
 
 class LanguageModelEncoder(TextEncoder):
     def __init__(self, network: nn.Module, tokenizer: Any, reading: Reading) -> None:
         super().__init__(network, tokenizer, reading.length)
-        self.reading = reading
+        self.reading, tokenizer.padding_side = reading, reading.padding
 
     def tokenize(self, captions: Sequence[str]) -> dict[str, torch.Tensor]:
-        tokens = self._padded([self.reading.template.format(prompt=caption) for caption in captions])
-        return {"ids": tokens["input_ids"], "mask": tokens["attention_mask"]}
+        texts = [self.reading.render(caption) for caption in captions]
+        tokens = self._padded(texts, add_special_tokens=self.reading.adds_special_tokens)
+        return {"ids": tokens["input_ids"]} | ({"mask": tokens["attention_mask"]} if self.reading.masked else {})
 
-    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> Conditioning:
-        states = self.network(input_ids=ids, attention_mask=mask, output_hidden_states=True, use_cache=False)
-        return {"hidden": torch.cat([states.hidden_states[layer] for layer in self.reading.layers], dim=-1)}
+    def forward(self, ids: torch.Tensor, mask: torch.Tensor | None = None) -> Conditioning:
+        output = self.network(input_ids=ids, attention_mask=mask, output_hidden_states=True, use_cache=False)
+        return {"hidden": self.reading.combine(output.hidden_states)}

@@ -1,35 +1,42 @@
-"""What a family describes. It holds no weights, and loads each of its three networks separately."""
+"""What a family describes. It holds no weights, and loads its text side, VAE and denoiser separately."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import nn
 
 from latentsmith.diffusion.process import Process
-from latentsmith.encoders.base import Conditioning, TextEncoder
+from latentsmith.encoders.base import Conditioning
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.autoencoder import Autoencoder
+from latentsmith.families.text import TextModel
 from latentsmith.lora.adapter import KeyMap
 from latentsmith.runtime.devices import Placement, choose_placement
 from latentsmith.weights.component import Component
 from latentsmith.weights.loading import build_empty, fill
 from latentsmith.weights.locating import Located
+from latentsmith.weights.repository import Repository
+
+DEFAULTS_FILE = "latentsmith.json"
+DEFAULT_TYPES: dict[str, Any] = {"steps": int, "guidance": int | float, "sampler": str}
+
+Configs = dict[str, dict[str, Any]]  # Of a pipeline's networks, by folder.
 
 
 @dataclass(frozen=True)
 class Spec:
-    """A model's defaults and sizes."""
+    """A model's defaults. Guidance is against a negative prompt, or an input of the denoiser, or not taken."""
 
     resolution: int
     steps: int
     guidance: float
-    text_shapes: dict[str, tuple[int, ...]]  # Of one caption's conditioning.
-    half_dtype: torch.dtype  # The default on a GPU.
+    guided: Literal["against negative", "as input", "never"] = "against negative"
     sampler: str = "euler"
-    trains_better_as: str | None = None  # Set for distilled models, which take no guidance.
+    zero_negative: bool = False  # With no negative prompt, guide against zeros and not against the empty text.
+    trains_better_as: str | None = None  # Set for models that were distilled to take few steps.
 
 
 class Denoiser(nn.Module, ABC):
@@ -49,13 +56,14 @@ class Family(ABC):
     name: ClassVar[str]
     aliases: ClassVar[dict[str, str]]  # To a Hub id or a folder.
     denoiser_class: ClassVar[type[Denoiser]]
-    lora_targets: ClassVar[str]  # Matches the whole path of each module that a LoRA adapts.
     lora_keys: ClassVar[KeyMap]  # Its prefix is also the denoiser's folder.
+    lora_targets: ClassVar[str | None] = None  # Matches the path of each module that training adapts, if it can.
+    packing: ClassVar[int] = 1  # The denoiser folds this many latent cells, squared, into a token.
 
     def __init__(self, located: Located) -> None:
         self.located = located
         self.denoiser_files = self.component(self.lora_keys.prefix)
-        wanted = self.denoiser_files.config.get("in_channels")
+        wanted = self.denoiser_files.config.get("in_channels", 0) // self.packing**2
         if self.autoencoder.channels != wanted:
             raise LatentsmithError(
                 f"{self.denoiser_files} takes {wanted} latent channels, but {located.vae} gives "
@@ -64,12 +72,14 @@ class Family(ABC):
 
     @classmethod
     @abstractmethod
-    def recognises(cls, configs: dict[str, dict[str, Any]]) -> bool:
-        """Whether the configs of a pipeline's networks, by folder, are this family's."""
+    def recognises(cls, configs: Configs) -> bool: ...
+
+    @abstractmethod
+    def _spec(self) -> Spec: ...
 
     @property
     @abstractmethod
-    def spec(self) -> Spec: ...
+    def text(self) -> TextModel: ...
 
     @property
     @abstractmethod
@@ -79,16 +89,13 @@ class Family(ABC):
     @abstractmethod
     def process(self) -> Process: ...
 
-    @abstractmethod
-    def text_recipe(self) -> dict[str, Any]:
-        """All that decides a caption's conditioning, but for the dtype."""
+    @cached_property
+    def spec(self) -> Spec:
+        return with_model_defaults(self._spec(), self.located.repository)
 
-    @abstractmethod
-    def empty_text_encoder(self) -> nn.Module:
-        """The text encoder's network, without weights."""
-
-    @abstractmethod
-    def load_text_encoder(self, placement: Placement) -> TextEncoder: ...
+    @property
+    def size_multiple(self) -> int:
+        return self.autoencoder.reduction * self.packing
 
     def empty_denoiser(self) -> nn.Module:
         import diffusers
@@ -103,16 +110,41 @@ class Family(ABC):
     def load_denoiser(self, placement: Placement) -> Denoiser:
         return self.denoiser_class(fill(self.empty_denoiser(), self.denoiser_files, placement))
 
+    def settings_conditioning(self, size: tuple[int, int], guidance: float, is_negative: bool) -> Conditioning:
+        """What the denoiser is told besides the text, for one picture."""
+        return {"guidance": torch.tensor(float(guidance))} if self.spec.guided == "as input" else {}
+
     def step_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
         """The noise that a sampler adds between steps, drawn as the family's diffusers pipeline draws it."""
         return torch.randn(shape, generator=generator)
 
+    def dump_record(self, latents: torch.Tensor, conditioning: Conditioning) -> dict[str, torch.Tensor]:
+        """One sample of `store dump`, as training scripts for this family expect it."""
+        return {name: tensor.bfloat16() for name, tensor in ({"latents": latents} | conditioning).items()}
+
     def placement(self, device: str | None, dtype: str | None) -> Placement:
-        return choose_placement(device, dtype, self.spec.half_dtype)
+        return choose_placement(device, dtype, self.text.half_dtype)
 
     def component(self, folder: str) -> Component:
         return Component(self.located.repository, folder)
 
     @cached_property
+    def pipeline_config(self) -> dict[str, Any]:
+        return self.located.repository.read_json("model_index.json")
+
+    @cached_property
     def scheduler_config(self) -> dict[str, Any]:
         return self.component("scheduler").read_json("scheduler_config.json")
+
+
+def with_model_defaults(spec: Spec, repository: Repository) -> Spec:
+    """Any model may carry its own sampling defaults in a file of ours, which diffusers ignores."""
+    if DEFAULTS_FILE not in repository.files:
+        return spec
+    defaults = repository.read_json(DEFAULTS_FILE)
+    if wrong := [key for key, value in defaults.items() if not isinstance(value, DEFAULT_TYPES.get(key, ()))]:
+        raise LatentsmithError(
+            f"{repository.name}/{DEFAULTS_FILE} has an unknown or mistyped {wrong[0]!r}. "
+            "It may set steps (a whole number), guidance (a number) and sampler (a name)."
+        )
+    return replace(spec, **defaults)

@@ -1,21 +1,63 @@
 """The families, and finding a model's family from its configs."""
 
+from collections.abc import Sequence
+
 from latentsmith.errors import LatentsmithError
+from latentsmith.families import lone_encoders
 from latentsmith.families.base import Family
-from latentsmith.families.flux2_klein import Flux2Klein
+from latentsmith.families.flux1 import Flux1
+from latentsmith.families.flux2 import Flux2Dev, Flux2Klein
+from latentsmith.families.lcm import LatentConsistency
 from latentsmith.families.sd15 import StableDiffusion
+from latentsmith.families.sdxl import StableDiffusionXL
+from latentsmith.families.text import TextModel
 from latentsmith.runtime.files import PathLike
 from latentsmith.weights.component import Component
-from latentsmith.weights.locating import locate
+from latentsmith.weights.locating import Located, Locator
 
-FAMILIES: tuple[type[Family], ...] = (Flux2Klein, StableDiffusion)
-ALIASES = {alias: target for family in FAMILIES for alias, target in family.aliases.items()}
+FAMILIES: tuple[type[Family], ...] = (
+    Flux2Klein,
+    Flux2Dev,
+    Flux1,
+    StableDiffusion,
+    StableDiffusionXL,
+    LatentConsistency,
+)
+ALIASES = {alias: target for family in FAMILIES for alias, target in family.aliases.items()} | lone_encoders.ALIASES
 NETWORK_FOLDERS = ("unet", "transformer", "text_encoder", "text_encoder_2")
 
 
-def open_model(model: PathLike, vae: PathLike | None = None) -> Family:
-    """Open an alias, a Hub id, a diffusers folder or a run folder. Only configs are read."""
-    located = locate(model, ALIASES, vae)
+def open_model(model: PathLike, vae: PathLike | None = None, downloads: PathLike | None = None) -> Family:
+    """Open an alias, a Hub id, a URL, a diffusers folder or a run folder. Only configs are read."""
+    located = Locator(ALIASES, downloads).locate(model, vae)
+    if _is_lone(located):
+        raise LatentsmithError(
+            f"{located.repository.name} is one network, not a whole model with a model_index.json. "
+            "A text encoder by itself serves `latentsmith embed`."
+        )
+    return _family(located)
+
+
+def open_text_model(
+    model: PathLike, layers: Sequence[int] | None = None, pooling: str | None = None, length: int | None = None
+) -> TextModel:
+    """The text side of any model, or a text encoder by itself."""
+    located = Locator(ALIASES).locate(model)
+    if _is_lone(located):
+        return lone_encoders.lone_text_model(Component(located.repository, ""), layers, pooling, length)
+    family = _family(located)
+    if layers or pooling or length:
+        raise LatentsmithError(
+            f"{family.name} reads text in one way, so --layers, --pooling and --length do not apply."
+        )
+    return family.text
+
+
+def _is_lone(located: Located) -> bool:
+    return "config.json" in located.repository.files and "model_index.json" not in located.repository.files
+
+
+def _family(located: Located) -> Family:
     index = located.repository.read_json("model_index.json")
     folders = [folder for folder in NETWORK_FOLDERS if any(index.get(folder) or ())]
     configs = {folder: Component(located.repository, folder).config for folder in folders}

@@ -19,6 +19,7 @@ KEY = re.compile(
     r"(.+?)[._](?:(?:lora_A|lora[._]down)(?:\.default)?\.(?P<down>weight)|(?:lora_B|lora[._]up)(?:\.default)?\.(?P<up>weight)|(?P<alpha>alpha))"
 )
 PREFIXES = {  # With dots already turned to underscores.
+    "text_encoder_2": r"(?:lora_te[23]|text_encoder_2)_(?:text_model_)?",
     "text_encoder": r"(?:lora_te1?|text_encoder)_(?:text_model_)?",
     "denoiser": r"(?:lora_unet_|lora_transformer_|base_model_model_|diffusion_model_|unet_|transformer_(?!blocks))?",
 }
@@ -46,7 +47,7 @@ def read_lora(path: Path, networks: Mapping[str, nn.Module], keys: KeyMap) -> di
     for role in modules:
         for module in modules[role]:
             foreign = keys.foreign_names(module) if role == "denoiser" else None
-            for name in {module, foreign or module}:
+            for name in {module.removeprefix("text_model."), foreign or module}:
                 targets[role, _flat(name)].append(module)
     adapters: dict[str, Adapter] = {role: {} for role in networks}
     strangers = []

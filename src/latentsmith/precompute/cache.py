@@ -1,11 +1,18 @@
 """`cache`: put a dataset's latents and text embeddings in the store."""
 
+import re
+
 from latentsmith.data.buckets import Buckets
 from latentsmith.data.dataset import open_dataset
+from latentsmith.errors import LatentsmithError, UnfinishedError
 from latentsmith.families.registry import open_model
-from latentsmith.precompute.job import CacheJob, CacheSummary, report_skipped
+from latentsmith.precompute.dump import claim_folder, dump
+from latentsmith.precompute.executors import open_executor
+from latentsmith.precompute.job import CacheJob, CacheSummary
 from latentsmith.runtime.files import PathLike
 from latentsmith.store.shelf import Store
+
+DUMP_RESOLUTION = 1024
 
 
 def cache(
@@ -16,19 +23,50 @@ def cache(
     resolution: int | None = None,
     square: bool = False,
     trigger: str | None = None,
-    text: bool = True,
+    no_text: bool = False,
+    batch_size: int | None = None,
+    ray: str | None = None,
+    workers: int | None = None,
+    part: str | tuple[int, int] | None = None,
+    output_dir: PathLike | None = None,
+    cache_dir: PathLike | None = None,
+    seed: int = 0,
     vae: PathLike | None = None,
     device: str | None = None,
     dtype: str | None = None,
 ) -> CacheSummary:
-    """Encode whatever the store lacks. A damaged tar or table raises, but only after all the rest is cached."""
-    dataset = open_dataset(source, trigger=trigger)
-    family = open_model(model, vae)
-    buckets = Buckets(
-        family.spec.resolution if resolution is None else resolution, family.autoencoder.reduction, square
-    )
-    with CacheJob(dataset, family, family.placement(device, dtype), buckets, Store(store)) as job:
-        summary = job.run(text)
-    report_skipped(summary)
-    dataset.refuse_damage()
+    """Encode whatever the store lacks. A damaged tar or table raises, but only after all the rest is cached.
+
+    With `output_dir`, crops are square and 1024 px by default, and the samples are also written there as `.pt` shards.
+    """
+    if batch_size is not None and batch_size < 1:
+        raise LatentsmithError(f"The batch size must be 1 or more, not {batch_size}.")
+    if output_dir is not None and (no_text or part is not None):
+        raise LatentsmithError("--output-dir writes whole samples in order, so it cannot go with --no-text or --part.")
+    share, dataset = _parse_part(part), open_dataset(source, trigger=trigger)
+    family = open_model(model, vae, downloads=cache_dir)
+    folder = None if output_dir is None else claim_folder(output_dir)
+    if resolution is None:
+        resolution = DUMP_RESOLUTION if folder else family.spec.resolution
+    buckets = Buckets(resolution, family.size_multiple, square or folder is not None)
+    with (
+        open_executor(family.text.half_dtype, device, dtype, ray, workers) as executor,
+        CacheJob(dataset, family, buckets, Store(store), executor, not no_text, batch_size, share) as job,
+    ):
+        summary = job.run(advice="" if folder else "--no-text stores only the latents.")
+        if folder:
+            dump(job, folder, seed)
+        try:
+            job.refuse_damage()
+        except LatentsmithError as error:
+            raise UnfinishedError(f"{error} Everything else is cached.", summary) from error
     return summary
+
+
+def _parse_part(part: str | tuple[int, int] | None) -> tuple[int, int]:
+    """Parts may be counted from 0 or from 1, as job arrays are: part N of N is part 0."""
+    text = "0/1" if part is None else part if isinstance(part, str) else "/".join(map(str, part))
+    match = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text.strip())
+    if not match or int(match[2]) < max(int(match[1]), 1):
+        raise LatentsmithError(f"--part takes I/N, with I from 0 to N - 1 or from 1 to N, not {text!r}.")
+    return int(match[1]) % int(match[2]), int(match[2])

@@ -2,26 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
-from latentsmith.families.base import Family
 from latentsmith.runtime.devices import Placement, all_finite, dtype_name, is_out_of_memory, release_memory
 from latentsmith.runtime.progress import note
 
 Tensors = dict[str, torch.Tensor]
-Encode = Callable[[list[Any]], Tensors]
-
-# What one batch holds on a GPU. On a CPU a batch is one item: that is as fast, and no result depends on its neighbours.
-BATCH_PIXELS = 2 * 1024 * 1024
-MAX_PICTURES, MAX_CAPTIONS = 32, 8
+Encode = Callable[[list[Any]], list[Tensors]]
 
 
-@dataclass(frozen=True)
-class Item:
+class Item(NamedTuple):
     key: str
     value: Any
     shape: Hashable = None  # Only items of one shape share a batch.
@@ -30,23 +22,24 @@ class Item:
 class BatchEncoder:
     """Loads its network on first use, halves its batch when memory runs out, and goes to float32 on overflow."""
 
-    def __init__(self, load: Callable[[Placement], Encode], placement: Placement, gpu_batch: int) -> None:
-        self._load, self._placement, self._stored_dtype = load, placement, placement.dtype
-        self._batch_size = 1 if placement.device.type == "cpu" else gpu_batch
+    def __init__(self, load: Callable[[Placement], Encode], placement: Placement, batch_size: int) -> None:
+        self._load, self._placement, self._stored_dtype, self._batch_size = load, placement, placement.dtype, batch_size
         self._encode: Encode | None = None
 
-    def run(self, items: Iterable[Item]) -> Iterator[tuple[str, Tensors | None]]:
-        """Yield each key with its tensors, or with None if they are not finite even in float32."""
+    def run(self, items: Iterable[Item]) -> Iterator[tuple[str, Tensors | Exception | None]]:
+        """Yield each key with its tensors, or None if they are never finite. Errors among the values pass through."""
         waiting: dict[Hashable, list[Item]] = defaultdict(list)
         for item in items:
+            if isinstance(item.value, Exception):
+                yield item.key, item.value
+                continue
             waiting[item.shape].append(item)
             if len(waiting[item.shape]) >= self._batch_size:
                 yield from self._run_batch(waiting.pop(item.shape))
         for batch in waiting.values():
             yield from self._run_batch(batch)
-        self._unload()
 
-    def _unload(self) -> None:
+    def unload(self) -> None:
         if self._encode is not None:
             self._encode = None
             release_memory()
@@ -61,7 +54,7 @@ class BatchEncoder:
             elif self._placement.dtype != torch.float32 and not all(map(all_finite, results)):
                 note(f"The encoder overflowed in {dtype_name(self._placement.dtype)}, and goes on in float32.")
                 self._placement = self._placement.in_float32()
-                self._unload()
+                self.unload()
             else:
                 yield from ((item.key, self._storable(result)) for item, result in zip(batch, results, strict=True))
                 items = items[len(batch) :]
@@ -71,33 +64,13 @@ class BatchEncoder:
         self._encode = self._encode or self._load(self._placement)
         try:
             with torch.no_grad():
-                encoded = {name: tensor.cpu() for name, tensor in self._encode([item.value for item in batch]).items()}
+                results = self._encode([item.value for item in batch])
         except RuntimeError as error:
             if len(batch) > 1 and is_out_of_memory(error):
                 return None
             raise
-        return [{name: tensor[index] for name, tensor in encoded.items()} for index in range(len(batch))]
+        return [{name: tensor.cpu() for name, tensor in result.items()} for result in results]
 
     def _storable(self, tensors: Tensors) -> Tensors | None:
-        narrowed = {name: tensor.to(self._stored_dtype) for name, tensor in tensors.items()}
+        narrowed = {name: t.to(self._stored_dtype) if t.is_floating_point() else t for name, t in tensors.items()}
         return next((choice for choice in (narrowed, tensors) if all_finite(choice)), None)
-
-
-def picture_encoder(family: Family, placement: Placement, resolution: int) -> BatchEncoder:
-    """Its items are height × width × 3 arrays of bytes."""
-
-    def load(where: Placement) -> Encode:
-        encoder = family.autoencoder.load_encoder(where)
-
-        def encode(arrays: list[Any]) -> Tensors:
-            levels = torch.from_numpy(np.stack(arrays)).to(where.device).permute(0, 3, 1, 2)
-            posterior: Tensors = encoder(levels / 127.5 - 1)
-            return posterior
-
-        return encode
-
-    return BatchEncoder(load, placement, min(max(BATCH_PIXELS // resolution**2, 1), MAX_PICTURES))
-
-
-def caption_encoder(family: Family, placement: Placement) -> BatchEncoder:
-    return BatchEncoder(lambda where: family.load_text_encoder(where).encode, placement, MAX_CAPTIONS)

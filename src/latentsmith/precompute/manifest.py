@@ -4,7 +4,10 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow
+import torch
+from numpy.typing import NDArray
 
 from latentsmith.store.commits import PART_FIELDS
 from latentsmith.store.entries import Entry, Part
@@ -15,11 +18,12 @@ ENTRY = pyarrow.struct(
 SCHEMA = pyarrow.schema(
     [
         *((name, pyarrow.large_string()) for name in ("name", "caption")),
-        *((name, pyarrow.int32()) for name in ("repeats", "width", "height")),
+        *((name, pyarrow.int32()) for name in ("repeats", "original_width", "original_height", "width", "height")),
         *((name, ENTRY) for name in ("latents", "text")),
     ]
 )
 CHUNK_ROWS = 4096
+Indices = NDArray[np.int64]
 
 
 class Row(NamedTuple):
@@ -28,6 +32,8 @@ class Row(NamedTuple):
     name: str
     caption: str
     repeats: int
+    original_width: int
+    original_height: int
     width: int
     height: int
     latents: Entry
@@ -58,10 +64,30 @@ class Manifest:
         [row] = self.table.slice(index, 1).to_pylist()
         return Row(**row | {kind: _entry(row[kind]) for kind in ("latents", "text")})
 
+    def shuffled_batches(self, rows: Indices, size: int, rng: np.random.Generator) -> Indices:
+        """One epoch over `rows`, with their repeats: a batch to a line, each from one bucket, padded with -1.
+
+        A bucket's remainder is a short batch, so that no picture is left out.
+        """
+        repeats, width, height = (
+            self.table[name].to_numpy().astype(np.int64) for name in ("repeats", "width", "height")
+        )
+        slots = rng.permutation(np.repeat(rows, repeats[rows]))
+        buckets = (width << 32 | height)[slots]
+        members = [slots[buckets == bucket] for bucket in np.unique(buckets)]
+        lines = [np.pad(each, (0, -len(each) % size), constant_values=-1).reshape(-1, size) for each in members]
+        return rng.permutation(np.concatenate(lines))
+
     def contents(self) -> pyarrow.Table:
         """What each sample is, apart from where it is stored: `name`, `latents` and `text` keys, and `repeats`."""
         flat = self.table.flatten().select(["name", "latents.key", "text.key", "repeats"])
         return flat.rename_columns(["name", "latents", "text", "repeats"])
+
+
+def draw_latents(posterior: dict[str, torch.Tensor], generator: torch.Generator | None = None) -> torch.Tensor:
+    """A float32 draw from a stored posterior, or its mode if the family stores no deviation."""
+    mean = posterior["mean"].float()
+    return mean + posterior["std"] * torch.randn(mean.shape, generator=generator) if "std" in posterior else mean
 
 
 def _entry(fields: dict[str, Any]) -> Entry:

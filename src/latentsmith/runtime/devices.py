@@ -28,13 +28,26 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def choose_placement(device: str | None, dtype: str | None, half_dtype: torch.dtype) -> Placement:
-    """Default to the best device there is: in `half_dtype` on a GPU, and in float32 on a CPU."""
+    """Default to the best device there is."""
     chosen = _choose_device(device)
-    if dtype is None:
-        return Placement(chosen, torch.float32 if chosen.type == "cpu" else half_dtype)
-    if dtype not in DTYPES:
-        raise LatentsmithError(f"Unknown dtype {dtype!r}. Use one of {', '.join(DTYPES)}.")
-    return Placement(chosen, DTYPES[dtype])
+    return Placement(chosen, choose_dtype(dtype, chosen, half_dtype))
+
+
+def choose_dtype(name: str | None, device: torch.device, half_dtype: torch.dtype) -> torch.dtype:
+    """Default to `half_dtype` on a GPU, and to float32 on a CPU."""
+    if name is None:
+        return torch.float32 if device.type == "cpu" else half_dtype
+    if name not in DTYPES:
+        raise LatentsmithError(f"Unknown dtype {name!r}. Use one of {', '.join(DTYPES)}.")
+    return DTYPES[name]
+
+
+def choose_devices(names: str | None) -> list[torch.device]:
+    """The devices in a list like `cuda:0,cuda:2`. Plain `cuda`, which is also the default, is every GPU."""
+    devices = [_choose_device(name.strip()) for name in str(names).split(",")] if names else [_choose_device(None)]
+    if devices == [torch.device("cuda")]:
+        return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return devices
 
 
 def _choose_device(name: str | None) -> torch.device:

@@ -13,7 +13,6 @@ from fsspec.implementations.local import LocalFileSystem
 from latentsmith.errors import LatentsmithError, explain_os_errors
 
 PathLike = str | os.PathLike[str]
-RUN_MARKER = ".latentsmith-run"  # Held as a lock while training. It also keeps a run's previews out of datasets.
 
 
 def cache_home() -> Path:
@@ -29,6 +28,20 @@ def absolute(location: PathLike) -> str:
     return os.fspath(location) if is_url(location) else os.path.abspath(os.path.expanduser(location))
 
 
+def local_path(location: PathLike, flag: str) -> Path:
+    if is_url(location):
+        raise LatentsmithError(f"{flag} must be on this machine, and {location} is a URL.")
+    return Path(absolute(location))
+
+
+def nearest_folder(path: Path) -> Path:
+    """The folder that a new file or folder would be made under. Fails now, and not after the work, if it cannot be."""
+    folder = next(parent for parent in path.parents if os.path.exists(parent))
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise LatentsmithError(f"Cannot write {path}: {folder} is not a folder that can be written to.")
+    return folder
+
+
 def open_filesystem(location: PathLike) -> tuple[Any, str]:
     """Return the fsspec file system of a path or URL, and the path within it."""
     if not is_url(location):
@@ -39,7 +52,7 @@ def open_filesystem(location: PathLike) -> tuple[Any, str]:
         is_s3 = os.fspath(location).startswith("s3")
         advice = "In the latentsmith checkout, run: pip install '.[s3]'" if is_s3 else str(error)
         raise LatentsmithError(f"Reading {location} needs a package that is not installed. {advice}") from error
-    except ValueError as error:
+    except Exception as error:  # Each kind of file system has errors of its own.
         raise LatentsmithError(f"Cannot open {location}: {error}.") from error
     return filesystem, path
 

@@ -1,6 +1,7 @@
 """Reading text as editors and spreadsheets save it."""
 
 import codecs
+import re
 
 # UTF-32 comes first, since its little-endian mark begins with UTF-16's.
 MARKS = (
@@ -9,6 +10,7 @@ MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+FOREIGN_WORD = rb"[\xc0-\xff]{3}|[\x80-\xff]{4}"  # Western words do not have this many accents in a row.
 WESTERN_SHARE = 0.3  # Western text is mostly ASCII. Cyrillic and East Asian code pages are far above this share.
 
 
@@ -29,8 +31,8 @@ def decode_text(data: bytes) -> str:
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError:
-        high = sum(byte > 127 for byte in data)
-        western = encoding == "utf-8-sig" and high <= max(2, WESTERN_SHARE * len(data))
+        is_sparse = sum(byte > 127 for byte in data) <= max(2, WESTERN_SHARE * len(data))
+        western = encoding == "utf-8-sig" and is_sparse and not re.search(FOREIGN_WORD, data)
         text = data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace") if western else "\ufffd"
         if "\ufffd" in text:
             raise ValueError("is not in UTF-8, UTF-16 or Windows-1252; save it as UTF-8") from None

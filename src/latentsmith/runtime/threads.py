@@ -1,10 +1,11 @@
 """Doing slow work a bounded distance ahead of its consumer."""
 
 import os
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -13,17 +14,60 @@ WORKERS = min(os.cpu_count() or 1, 8)  # Each may hold a decoded photograph, so 
 
 
 def map_ahead(
-    function: Callable[[Item], Result], items: Iterable[Item], workers: int = WORKERS
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    workers: int = WORKERS,
+    consumers: int = 1,
+    only: Callable[[Item], bool] | None = None,
 ) -> Generator[Result, None, None]:
-    """Like `map`, in order, on threads. `items` is read on the caller's thread, at most `2 * workers` ahead."""
-    pool = ThreadPoolExecutor(workers)
-    pending: deque[Future[Result]] = deque()
+    """Like `map`, in order, on `workers` threads for each consumer. `items` is read a little ahead, by the caller.
+
+    Items that `only` rejects are passed through as they are.
+    """
+    threads = min(workers * consumers, max(os.cpu_count() or 1, workers))
+    pool = ThreadPoolExecutor(threads)
+    pending: deque[Any] = deque()
     try:
         for item in items:
-            pending.append(pool.submit(function, item))
-            if len(pending) > 2 * workers:
-                yield pending.popleft().result()
+            pending.append(pool.submit(function, item) if only is None or only(item) else item)
+            if len(pending) > 2 * threads:
+                yield _result(pending.popleft())
         while pending:
-            yield pending.popleft().result()
+            yield _result(pending.popleft())
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def _result(value: Any) -> Any:
+    return value.result() if isinstance(value, Future) else value
+
+
+def fan_out(
+    consumers: Sequence[Callable[[Iterator[Item]], Iterable[Result]]], items: Iterator[Item]
+) -> Generator[Result, None, None]:
+    """Run each consumer on a thread of its own, all drawing on `items`, and yield results as they come."""
+    if len(consumers) == 1:
+        yield from consumers[0](items)
+        return
+    lock, is_stopping, end = threading.Lock(), threading.Event(), object()
+
+    def shared() -> Iterator[Any]:
+        while not is_stopping.is_set():
+            with lock:
+                item = next(items, end)
+            if item is end:
+                return
+            yield item
+
+    with ThreadPoolExecutor(len(consumers)) as pool:
+        streams = [iter(consumer(shared())) for consumer in consumers]
+        running: dict[Future[Any], Iterator[Result]] = {pool.submit(next, each, end): each for each in streams}
+        try:
+            while running:
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    stream = running.pop(future)
+                    if (result := future.result()) is not end:
+                        running[pool.submit(next, stream, end)] = stream
+                        yield result
+        finally:
+            is_stopping.set()

@@ -15,21 +15,38 @@ from latentsmith.sampling.request import Request
 
 @torch.no_grad()
 def generate(
-    family: Family, denoiser: Denoiser, request: Request, prompt: Conditioning, negative: Conditioning
+    family: Family,
+    denoiser: Denoiser,
+    request: Request,
+    prompt: Conditioning,
+    negative: Conditioning,
+    carry_on: tuple[torch.Tensor, torch.Generator] | None = None,
 ) -> Iterator[torch.Tensor]:
-    """Yield the latents after each step. Both conditionings are of one caption, with no batch axis."""
+    """Yield the latents after each step. Both conditionings are of one caption, with no batch axis.
+
+    `carry_on` gives the latents and the generator to start from, where another model took the first steps.
+    """
     device = next(denoiser.parameters()).device
-    captions = [negative, prompt] if request.is_guided else [prompt]
-    conditioning = {name: torch.stack([caption[name].to(device) for caption in captions]) for name in prompt}
+    sides = [(negative, True), (prompt, False)] if request.uses_negative else [(prompt, False)]
+    inputs = [
+        text | family.settings_conditioning(request.size, request.guidance, is_negative) for text, is_negative in sides
+    ]
+    conditioning = {name: torch.stack([each[name].to(device) for each in inputs]) for name in inputs[0]}
 
     def predict(latents: torch.Tensor, time: float) -> torch.Tensor:
-        times = torch.full((len(captions),), float(time), device=device)
-        both: torch.Tensor = denoiser(latents.expand(len(captions), -1, -1, -1), times, conditioning)
-        return both[:1] + request.guidance * (both[1:] - both[:1]) if request.is_guided else both
+        times = torch.full((len(inputs),), float(time), device=device)
+        both: torch.Tensor = denoiser(latents.expand(len(inputs), -1, -1, -1), times, conditioning)
+        return both[:1] + request.guidance * (both[1:] - both[:1]) if request.uses_negative else both
 
+    start, generator = carry_on or first_noise(request)
+    yield from denoise(
+        request.schedule, predict, start.to(device), lambda: family.step_noise(request.shape, generator).to(device)
+    )
+
+
+def first_noise(request: Request) -> tuple[torch.Tensor, torch.Generator]:
     generator = torch.Generator("cpu").manual_seed(request.seed)
-    noise = torch.randn(request.shape, generator=generator).to(device)
-    yield from denoise(request.schedule, predict, noise, lambda: family.step_noise(request.shape, generator).to(device))
+    return torch.randn(request.shape, generator=generator), generator
 
 
 @torch.no_grad()

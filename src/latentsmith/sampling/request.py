@@ -12,7 +12,7 @@ from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family
 from latentsmith.runtime.files import PathLike, absolute
 from latentsmith.runtime.progress import note
-from latentsmith.weights.runs import RunFolder
+from latentsmith.runtime.runs import RunFolder
 
 MAX_SIDE = 8192
 Size = str | int | tuple[int, int]
@@ -26,11 +26,8 @@ class Request:
     sampler: str
     schedule: Schedule
     guidance: float
+    uses_negative: bool
     seed: int
-
-    @property
-    def is_guided(self) -> bool:
-        return self.guidance > 1
 
 
 def make_request(
@@ -42,18 +39,20 @@ def make_request(
     sampler: str | None = None,
 ) -> Request:
     spec, cell = family.spec, family.autoencoder.reduction
-    width, height = _parse_size(spec.resolution if size is None else size, cell)
+    width, height = _parse_size(spec.resolution if size is None else size, family.size_multiple)
     guidance = spec.guidance if guidance is None else guidance
     if not 0 <= guidance < math.inf:
         raise LatentsmithError(f"Guidance must be 0 or more, not {guidance}.")
-    if spec.trains_better_as and guidance > 1:
+    if spec.guided == "never" and guidance > 1:
         note(f"This model is distilled and takes no guidance, so {guidance} is not used.")
         guidance = 1.0
     if not 0 <= seed < 2**64:
         raise LatentsmithError(f"The seed must be from 0 to 2^64 - 1, not {seed}.")
     sampler, shape = sampler or spec.sampler, (1, family.autoencoder.channels, height // cell, width // cell)
     schedule = family.process.schedule(sampler, spec.steps if steps is None else steps, shape[2] * shape[3])
-    return Request((width, height), shape, sampler, schedule, guidance, seed)
+    return Request(
+        (width, height), shape, sampler, schedule, guidance, spec.guided == "against negative" and guidance > 1, seed
+    )
 
 
 def _parse_size(size: Size, multiple: int) -> tuple[int, int]:

@@ -3,26 +3,34 @@
 import json
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from PIL import Image, PngImagePlugin
 
 from latentsmith.encoders.base import Conditioning
-from latentsmith.errors import LatentsmithError, explain_os_errors
+from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family
 from latentsmith.families.registry import open_model
 from latentsmith.lora.adapter import Adapter, attach
 from latentsmith.lora.spellings import read_lora
 from latentsmith.runtime.devices import Placement, explain_out_of_memory, release_memory
-from latentsmith.runtime.files import PathLike, absolute, atomic
+from latentsmith.runtime.files import PathLike, atomic, local_path, nearest_folder
 from latentsmith.runtime.progress import note, progress_bar
 from latentsmith.runtime.text import well_formed
-from latentsmith.sampling.generate import decode, generate
+from latentsmith.sampling.generate import decode, first_noise, generate
 from latentsmith.sampling.request import LoraChoice, Request, Size, make_request, parse_loras
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".tif": "TIFF", ".tiff": "TIFF"}
 Loras = list[tuple[dict[str, Adapter], float]]
+
+
+class Stage(NamedTuple):
+    family: Family
+    loras: Loras
+    request: Request
 
 
 def sample(
@@ -37,6 +45,8 @@ def sample(
     negative: str = "",
     sampler: str | None = None,
     seed: int = 0,
+    refiner: PathLike | None = None,
+    refine_from: float = 0.8,
     vae: PathLike | None = None,
     device: str | None = None,
     dtype: str | None = None,
@@ -46,18 +56,20 @@ def sample(
     family = open_model(model, vae)
     placement = family.placement(device, dtype)
     request = make_request(family, seed, size, steps, guidance, sampler)
-    if negative and not request.is_guided:
-        note("The negative prompt is not used, because it needs guidance above 1.")
+    if negative and not request.uses_negative:
+        note("The negative prompt is not used, because it needs guidance above 1, and a model that is not distilled.")
     chosen = parse_loras(lora)
     # Naming a run's own LoRA sets its strength, rather than applying it twice.
     files = [(own, 1.0) for own in family.located.loras if not any(own.samefile(f) for f, _ in chosen)] + chosen
-    loras = _read_loras(family, files)
+    stages = _stages(family, _read_loras(family, files), request, refiner, refine_from)
 
+    latents, generator = first_noise(request)
     with explain_out_of_memory("sampling", "Try a smaller --size, or --dtype bfloat16."):
-        conditionings = _encode(family, placement, loras, [well_formed(prompt), well_formed(negative or "")])
-        release_memory()
-        latents = _denoise(family, placement, loras, request, conditionings)
-        release_memory()
+        for stage in stages:
+            texts = _encode(stage, placement, prompt, negative or "")
+            release_memory()
+            latents = _denoise(stage, placement, texts, (latents, generator))
+            release_memory()
         [image] = decode(family, placement, [latents])
 
     image.info["settings"] = {
@@ -82,38 +94,61 @@ def sample(
 
 def _check_output(out: PathLike) -> Path:
     """Fail now, and not after minutes of sampling."""
-    path = Path(absolute(out))
+    path = local_path(out, "--out")
     if path.suffix.lower() not in FORMATS or os.path.isdir(path):
         raise LatentsmithError(f"Cannot write a picture to {out}. Give a file name ending in {', '.join(FORMATS)}.")
-    with explain_os_errors(f"write {path}"):
-        folder = next(parent for parent in path.parents if parent.exists())
-        if not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise PermissionError(f"{folder} is not a folder that can be written to")
+    nearest_folder(path)
     return path
 
 
 def _read_loras(family: Family, files: list[tuple[Path, float]]) -> Loras:
     if not files:
         return []
-    networks = {"text_encoder": family.empty_text_encoder(), "denoiser": family.empty_denoiser()}
+    networks = family.text.empty_networks() | {"denoiser": family.empty_denoiser()}
     return [(read_lora(file, networks, family.lora_keys), strength) for file, strength in files]
 
 
-def _encode(family: Family, placement: Placement, loras: Loras, captions: list[str]) -> list[Conditioning]:
-    encoder = family.load_text_encoder(placement)
-    for adapters, strength in loras:
-        attach(encoder.network, adapters["text_encoder"], strength)
-    return [{name: tensor[0] for name, tensor in encoder.encode([caption]).items()} for caption in captions]
+def _stages(family: Family, loras: Loras, request: Request, refiner: PathLike | None, share: float) -> list[Stage]:
+    """One model takes every step, or a refiner takes the least noisy ones, as diffusers' `denoising_end` has it."""
+    if refiner is None:
+        return [Stage(family, loras, request)]
+    second = open_model(refiner)
+    if second.name != family.name or second.located.loras:
+        raise LatentsmithError(f"The refiner must be a whole model of the family {family.name}, and {refiner} is not.")
+    if not 0 < share < 1:
+        raise LatentsmithError(f"--refine-from must be between 0 and 1, not {share}.")
+    head, tail = request.schedule.split(family.process.time_after(share))
+    if not (head.steps and tail.steps):
+        raise LatentsmithError(f"Handing over at {share} leaves a model no steps. Change --refine-from or --steps.")
+    return [Stage(family, loras, replace(request, schedule=head)), Stage(second, [], replace(request, schedule=tail))]
+
+
+def _encode(stage: Stage, placement: Placement, prompt: str, negative: str) -> tuple[Conditioning, Conditioning]:
+    encoder = stage.family.text.load(placement)
+    for adapters, strength in stage.loras:
+        for folder, each in encoder.encoders.items():
+            attach(each.network, adapters[folder], strength)
+
+    def encode(text: str) -> Conditioning:
+        return {name: tensor[0] for name, tensor in encoder.encode([well_formed(text)]).items()}
+
+    wanted = encode(prompt)
+    if stage.request.uses_negative and (negative or not stage.family.spec.zero_negative):
+        return wanted, encode(negative)
+    return wanted, {name: torch.zeros_like(tensor) for name, tensor in wanted.items()}
 
 
 def _denoise(
-    family: Family, placement: Placement, loras: Loras, request: Request, conditionings: list[Conditioning]
+    stage: Stage,
+    placement: Placement,
+    texts: tuple[Conditioning, Conditioning],
+    start: tuple[torch.Tensor, torch.Generator],
 ) -> torch.Tensor:
-    denoiser = family.load_denoiser(placement)
-    for adapters, strength in loras:
+    denoiser = stage.family.load_denoiser(placement)
+    for adapters, strength in stage.loras:
         attach(denoiser.network, adapters["denoiser"], strength)
-    with progress_bar("Sampling", len(request.schedule.steps)) as bar:
-        for latents in generate(family, denoiser, request, *conditionings):
+    with progress_bar("Sampling", len(stage.request.schedule.steps)) as bar:
+        for latents in generate(stage.family, denoiser, stage.request, *texts, start):
             result = latents.cpu()  # This waits for the device, so that the bar tells the truth.
             bar.advance()
     return result.to(placement.device)

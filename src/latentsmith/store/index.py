@@ -11,17 +11,22 @@ from latentsmith.store.shelf import Shelf
 
 
 class Index:
-    """The whole commits that were there at the last `refresh`, less any entries known to be damaged."""
+    """The whole commits that were there at the last `refresh`, less any entries known to be damaged.
 
-    def __init__(self, shelf: Shelf) -> None:
-        self.shelf = shelf
+    With a `tag`, only the commits of writers that were given that tag.
+    """
+
+    def __init__(self, shelf: Shelf, tag: str = "") -> None:
+        self.shelf, self._tag = shelf, tag
         self._seen: set[str] = set()
         self._database = scratch_database("CREATE TABLE entries (key PRIMARY KEY, shard, parts) WITHOUT ROWID")
         self.refresh()
 
     def refresh(self) -> None:
         # Commits are listed first: a shard is written before its commit, so it is then sure to be listed too.
-        new = [shard for shard in self.shelf.listing("commits", ".parquet") if shard not in self._seen]
+        commits = self.shelf.listing("commits", ".parquet")
+        if not (new := [shard for shard in commits if shard not in self._seen and shard.endswith(self._tag)]):
+            return
         shards, damaged = self.shelf.listing("shards", ".safetensors"), self.shelf.damaged()
         with Memo("damaged keys") as memo:
             for shard in new:

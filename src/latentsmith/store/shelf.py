@@ -3,6 +3,7 @@
 import json
 import os
 import posixpath
+import re
 import secrets
 import shutil
 import time
@@ -23,18 +24,29 @@ FORMAT = 1
 KINDS = ("latents", "text")
 
 
-def fresh_name() -> str:
+def fresh_name(tag: str = "") -> str:
     """Unique among any number of writers, and roughly in order of time, so that the older of two copies wins."""
-    return f"{time.time_ns() // 1000:014x}{secrets.token_hex(9)}"
+    return f"{time.time_ns() // 1000:014x}{secrets.token_hex(9)}" + (f"-{tag}" if tag else "")
+
+
+def written_at(name: str) -> float:
+    """When a name was made, in seconds. One that is not ours counts as new."""
+    return int(name[:14], 16) / 10**6 if re.match(r"[0-9a-f]{32}", name) else time.time()
 
 
 class Store:
     def __init__(self, location: PathLike | None = None) -> None:
         self.location = absolute(location or cache_home() / "store")
-        self.filesystem, root = open_filesystem(self.location)
-        self.root = root.rstrip("/")
+        self._filesystem, root = open_filesystem(self.location)
+        self.root, self._process = root.rstrip("/"), os.getpid()
         if is_local(self.filesystem) and os.path.isfile(self.root):
             raise LatentsmithError(f"The store {self.location} is a file. Give --store a folder.")
+
+    @property
+    def filesystem(self) -> Any:
+        if self._process != os.getpid():  # A DataLoader's worker cannot use the connections of its parent.
+            self._filesystem, self._process = open_filesystem(self.location)[0], os.getpid()
+        return self._filesystem
 
     def shelf(self, kind: str, recipe: dict[str, Any]) -> "Shelf":
         versioned = {"format": FORMAT} | recipe
@@ -79,10 +91,17 @@ class Store:
                     os.unlink(path)
                 raise
 
+    def shares_disk(self, path: Path) -> bool:
+        return is_local(self.filesystem) and _existing(Path(self.root)).stat().st_dev == _existing(path).stat().st_dev
+
     def free_bytes(self) -> int | None:
         if not is_local(self.filesystem):
             return None
-        return shutil.disk_usage(next(p for p in (Path(self.root), *Path(self.root).parents) if p.exists())).free
+        return shutil.disk_usage(_existing(Path(self.root))).free
+
+
+def _existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if os.path.exists(each))
 
 
 @dataclass(frozen=True)
@@ -94,7 +113,11 @@ class Shelf:
 
     @property
     def path(self) -> str:
-        return f"{self.store.root}/{self.kind}/{self.name}"
+        return f"{self.store.root}/{self.address}"
+
+    @property
+    def address(self) -> str:
+        return f"{self.kind}/{self.name}"
 
     def shard_path(self, shard: str) -> str:
         return f"{self.path}/shards/{shard}.safetensors"

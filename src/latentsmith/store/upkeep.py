@@ -3,7 +3,7 @@
 from contextlib import closing
 from typing import Any, TypedDict
 
-from latentsmith.errors import LatentsmithError
+from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.runtime.files import PathLike
 from latentsmith.runtime.progress import progress_bar
 from latentsmith.store.entries import Entry
@@ -38,16 +38,17 @@ class Verdict(TypedDict):
     unfinished: list[str]  # Shards with no whole commit: a job is writing them, or was killed. Nothing reads them.
 
 
-def _open(location: PathLike | None) -> Store:
+def open_existing(location: PathLike | None) -> Store:
     store = Store(location)
-    if location is not None and not store.filesystem.exists(store.root):
-        raise LatentsmithError(f"There is no store at {store.location}. Check the path.")
+    with explain_os_errors(f"read the store {store.location}"):
+        if location is not None and not store.filesystem.exists(store.root):
+            raise LatentsmithError(f"There is no store at {store.location}. Check the path.")
     return store
 
 
 def status(store: PathLike | None = None) -> Status:
     """Count what a store holds."""
-    opened = _open(store)
+    opened = open_existing(store)
     shelves: list[ShelfStatus] = []
     for shelf in opened.shelves():
         size = sum(info["size"] for info in shelf.listing("shards", ".safetensors").values())
@@ -61,7 +62,7 @@ def status(store: PathLike | None = None) -> Status:
 
 def verify(store: PathLike | None = None) -> Verdict:
     """Read every entry against its checksum, and set damaged ones aside for the next job to encode again."""
-    opened = _open(store)
+    opened = open_existing(store)
     verdict = Verdict(store=opened.location, checked=0, damaged=[], unfinished=[])
     for shelf in opened.shelves():
         _verify_shelf(shelf, verdict)

@@ -22,8 +22,8 @@ SHARD_ENTRIES = 2048
 class Writer:
     """Commits on a thread of its own: when a shard is full, when time is up, and on leaving, even by an error."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, shelf: Shelf, tag: str = "") -> None:
+        self._shelf, self._tag = shelf, tag
         self._entries: dict[str, dict[str, torch.Tensor]] = {}
         self._bytes = 0
         self._closing = self._has_recipe = False
@@ -75,7 +75,7 @@ class Writer:
                     self._changed.notify_all()
 
     def _commit(self, entries: dict[str, dict[str, torch.Tensor]]) -> None:
-        shelf, store, shard = self._shelf, self._shelf.store, fresh_name()
+        shelf, store, shard = self._shelf, self._shelf.store, fresh_name(self._tag)
         if not self._has_recipe:
             self._write_recipe()
         data, described = encode_shard(shard, entries)

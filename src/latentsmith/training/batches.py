@@ -9,17 +9,16 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow.compute
 import torch
-from numpy.typing import NDArray
 
 from latentsmith.encoders.base import Conditioning
 from latentsmith.errors import LatentsmithError
-from latentsmith.precompute.manifest import Manifest
+from latentsmith.precompute.captions import CaptionReader
+from latentsmith.precompute.manifest import Indices, Manifest
 from latentsmith.store.entries import Entry
 from latentsmith.store.shelf import Shelf
 from latentsmith.training.settings import TrainSettings
 
 VALIDATION_SIZE = 8  # At least this many noise levels, evenly spread; more if more pictures are held out.
-Indices = NDArray[np.int64]
 
 
 class Draw(IntEnum):
@@ -36,7 +35,9 @@ class Batch(NamedTuple):
 
 
 class Batches:
-    def __init__(self, manifest: Manifest, latents: Shelf, text: Shelf, empty: Entry, settings: TrainSettings) -> None:
+    def __init__(
+        self, manifest: Manifest, latents: Shelf, text: CaptionReader, empty: Entry, settings: TrainSettings
+    ) -> None:
         self._manifest, self._latents, self._text, self._empty, self._settings = (
             manifest,
             latents,
@@ -54,21 +55,14 @@ class Batches:
         # A picture is held out with all its copies and captions, or validation would not be on unseen pictures.
         picture_number = ordered["latents"].combine_chunks().dictionary_encode().indices.to_numpy()
         self._held_out = self.order[picture_number < settings.holdout]
-        trained = self.order[picture_number >= settings.holdout]
-        if not len(trained):
+        self._trained = self.order[picture_number >= settings.holdout]
+        if not len(self._trained):
             raise LatentsmithError(f"A holdout of {settings.holdout} leaves none of the pictures to train on.")
-        self._slots = np.repeat(trained, manifest.table["repeats"].to_numpy()[trained])
-        self._buckets = manifest.table["width"].to_numpy().astype(np.int64) << 32 | manifest.table["height"].to_numpy()
         self.per_epoch = len(self._epoch(0))
 
     def _shuffle(self, epoch: int) -> Indices:
-        """One row a batch, padded with -1. A bucket's remainder is a short batch, so that no picture is left out."""
-        size, rng = self._settings.batch_size, np.random.default_rng([Draw.ORDER, epoch, self._settings.seed])
-        slots = rng.permutation(self._slots)
-        buckets = self._buckets[slots]
-        members = [slots[buckets == bucket] for bucket in np.unique(buckets)]
-        rows = [np.pad(each, (0, -len(each) % size), constant_values=-1).reshape(-1, size) for each in members]
-        return rng.permutation(np.concatenate(rows))
+        rng = np.random.default_rng([Draw.ORDER, epoch, self._settings.seed])
+        return self._manifest.shuffled_batches(self._trained, self._settings.batch_size, rng)
 
     def indices(self, number: int) -> list[int]:
         """The manifest rows of the run's `number`th batch."""
@@ -104,7 +98,7 @@ class Batches:
     def check_entries(self) -> None:
         """Set aside every damaged entry of this dataset, so that one cache job can rebuild them all."""
         for row in map(self._manifest.__getitem__, range(len(self._manifest))):
-            for shelf, entry in ((self._latents, row.latents), (self._text, row.text)):
+            for shelf, entry in ((self._latents, row.latents), (self._text.shelf, row.text)):
                 if not shelf.is_intact(entry):
                     shelf.set_aside([entry])
 

@@ -2,9 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import torch
+import xxhash
 
 from latentsmith.errors import LatentsmithError
 from latentsmith.runtime.files import atomic, remove
@@ -27,6 +31,13 @@ class Checkpoint:
             trainer.restore(((name, file.get_tensor(name)) for name in file.offset_keys()), file.metadata())
 
 
+def _checksum(tensors: Iterable[torch.Tensor], metadata: dict[str, str]) -> str:
+    digest = xxhash.xxh3_64(json.dumps(metadata, sort_keys=True).encode())
+    for tensor in tensors:
+        digest.update(tensor.detach().cpu().reshape(-1).numpy().data)
+    return digest.hexdigest()
+
+
 def _states(folder: Path) -> list[Path]:
     """Newest first."""
     steps = {
@@ -38,12 +49,12 @@ def _states(folder: Path) -> list[Path]:
 def latest_checkpoint(folder: Path) -> Checkpoint | None:
     states = _states(folder)
     for path in states:
-        try:
-            with open_tensors(path) as file:
-                metadata = file.metadata()
-            return Checkpoint(path, int(metadata["step"]), json.loads(metadata["inputs"]))
-        except (LatentsmithError, KeyError, TypeError, ValueError):
-            note(f"The checkpoint {path} is damaged.")
+        with suppress(LatentsmithError, KeyError, AttributeError), open_tensors(path) as file:
+            metadata = file.metadata()
+            tensors = (file.get_tensor(name) for name in sorted(file.keys()))
+            if metadata.pop("checksum") == _checksum(tensors, metadata):
+                return Checkpoint(path, int(metadata["step"]), json.loads(metadata["inputs"]))
+        note(f"The checkpoint {path} is damaged.")
     if states:
         raise LatentsmithError(f"No checkpoint in {folder} can be read. Restore one, or choose a new --out.")
     return None
@@ -51,10 +62,12 @@ def latest_checkpoint(folder: Path) -> Checkpoint | None:
 
 def save_checkpoint(folder: Path, trainer: Trainer, inputs: dict[str, str], add_files: Callable[[Path], None]) -> None:
     tensors, metadata = trainer.state()
+    metadata |= {"inputs": json.dumps(inputs), "format": "pt"}
+    metadata["checksum"] = _checksum((tensors[name] for name in sorted(tensors)), metadata)
     path = folder / f"step-{trainer.step:06d}"
     with atomic(path) as scratch:
         scratch.mkdir()
-        write_tensors(scratch / STATE, tensors, metadata | {"inputs": json.dumps(inputs)})
+        write_tensors(scratch / STATE, tensors, metadata)
         add_files(scratch)
     states = _states(folder)
     for old in states[states.index(path / STATE) + KEPT_STATES :]:

@@ -13,6 +13,7 @@ from latentsmith.reports.run import RunReport
 from latentsmith.runtime.devices import Placement
 from latentsmith.runtime.files import atomic
 from latentsmith.runtime.progress import note, progress_bar
+from latentsmith.runtime.runs import RunFolder
 from latentsmith.runtime.threads import map_ahead
 from latentsmith.store.entries import DamagedEntryError
 from latentsmith.training.batches import Batches
@@ -23,7 +24,6 @@ from latentsmith.training.outputs import save_lora, save_model
 from latentsmith.training.previews import Previews
 from latentsmith.training.settings import TrainSettings
 from latentsmith.training.trainer import Trainer
-from latentsmith.weights.runs import RunFolder
 
 REPORT_SECONDS = 30
 

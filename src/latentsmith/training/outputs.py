@@ -2,13 +2,14 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import torch
 from torch import nn
 
 from latentsmith import __version__
-from latentsmith.families.base import Family
+from latentsmith.families.base import DEFAULTS_FILE, Family
 from latentsmith.lora.spellings import write_lora
 from latentsmith.lora.trainable import trained_adapter
 from latentsmith.runtime.tensor_files import write_tensors
@@ -39,6 +40,8 @@ def save_model(folder: Path, network: nn.Module, family: Family, dtype: torch.dt
                 (family.located.vae if name == "vae" else family.component(name)).copy_to(folder / name)
             else:
                 index[name] = [None, None]
+    if DEFAULTS_FILE in family.located.repository.files:
+        shutil.copyfile(family.located.repository.fetch(DEFAULTS_FILE), folder / DEFAULTS_FILE)
     if "safety_checker" in index:
         index["requires_safety_checker"] = False
     (folder / denoiser.folder).mkdir()

@@ -21,11 +21,13 @@ from latentsmith.training.settings import TrainSettings
 class Previews:
     """Prompts come from the store, so no text encoder is loaded. The VAE's decoder is held only while it decodes."""
 
-    def __init__(self, folder: Path, prompts: Sequence[str], job: CacheJob, settings: TrainSettings) -> None:
+    def __init__(
+        self, folder: Path, prompts: Sequence[str], job: CacheJob, placement: Placement, settings: TrainSettings
+    ) -> None:
         self.folder, self.prompts = folder, list(prompts)
         self._family: Family = job.family
-        self._placement: Placement = job.placement
-        self._shelf, self._entries = job.text.shelf, {text: job.prompt(text) for text in ("", *prompts)}
+        self._placement = placement
+        self._captions, self._entries = job.caption_reader(), {text: job.prompt(text) for text in ("", *prompts)}
         steps = min(settings.preview_steps, self._family.spec.steps)
         self._request = make_request(self._family, settings.seed, settings.resolution, steps)
 
@@ -55,11 +57,13 @@ class Previews:
         release_memory()
 
     def _draw(self, denoiser: Denoiser, step: int, should_stop: Callable[[], bool]) -> None:
-        negative = self._shelf.read(self._entries[""])
+        negative = self._captions.read(self._entries[""])
         results: list[torch.Tensor] = []
         for index, prompt in enumerate(self.prompts):
             request = replace(self._request, seed=self._request.seed + index)
-            for latents in generate(self._family, denoiser, request, self._shelf.read(self._entries[prompt]), negative):
+            for latents in generate(
+                self._family, denoiser, request, self._captions.read(self._entries[prompt]), negative
+            ):
                 if should_stop():
                     return
                 results[index:] = [latents]

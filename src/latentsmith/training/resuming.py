@@ -11,9 +11,9 @@ from filelock import FileLock, Timeout
 from latentsmith.errors import LatentsmithError, explain_os_errors, some
 from latentsmith.precompute.manifest import Manifest
 from latentsmith.runtime.files import atomic, write_atomically
+from latentsmith.runtime.runs import FORMAT, RUN_CONTENTS, RunFolder
 from latentsmith.training.checkpoints import Checkpoint
 from latentsmith.training.settings import TrainSettings
-from latentsmith.weights.runs import FORMAT, RunFolder
 
 # These say where things are. The dataset and the weights are compared by content instead.
 PLACES = ("source", "model", "vae", "out", "store", "device", "gradient_checkpointing")
@@ -23,8 +23,7 @@ PLACES = ("source", "model", "vae", "out", "store", "device", "gradient_checkpoi
 def claim(run: RunFolder) -> Iterator[None]:
     """Hold the folder for one job. The system lets go of the lock however the process ends."""
     with explain_os_errors(f"use {run.path} as the run folder"):
-        ours = (run.config, run.lora, run.model, run.metrics, run.manifest, run.report, run.previews, run.checkpoints)
-        if run.read_config() is None and (taken := [path.name for path in ours if path.exists()]):
+        if run.read_config() is None and (taken := [name for name in RUN_CONTENTS if (run.path / name).exists()]):
             raise LatentsmithError(
                 f"{run.path} is not a run, and training would overwrite its {some(taken)}. Choose another --out."
             )
@@ -42,6 +41,15 @@ def claim(run: RunFolder) -> Iterator[None]:
         lock.release()
         with suppress(OSError):  # Some systems delete a released lock, but it also marks the folder as a run.
             run.lock.touch()
+
+
+def refuse_to_overwrite(run: RunFolder) -> None:
+    """For a run with no checkpoint, which would start again from nothing."""
+    if trained := next((path for path in (run.lora, run.model) if path.exists()), None):
+        raise LatentsmithError(
+            f"{run.path} has no checkpoint to resume from, and starting again would overwrite {trained.name}. "
+            "Choose a new --out."
+        )
 
 
 def check_settings(run: RunFolder, settings: TrainSettings) -> None:

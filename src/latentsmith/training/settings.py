@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from latentsmith.errors import LatentsmithError, did_you_mean, explain_os_errors
 from latentsmith.runtime.files import PathLike, is_url
+from latentsmith.runtime.runs import FORMAT
 from latentsmith.runtime.text import decode_text, well_formed
-from latentsmith.weights.runs import FORMAT
 
 MAX_FILE_BYTES = 10**6
 Location = Annotated[str | None, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
@@ -87,6 +87,13 @@ class TrainSettings(BaseModel):
     store: Location = None
     """The cache's folder or URL. By default ~/.cache/latentsmith/store."""
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_not_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and "bool" not in str(cls.model_fields[str(info.field_name)].annotation):
+            raise ValueError("this setting is not a switch")
+        return value
+
 
 def gather_settings(given: Mapping[str, Any], config: PathLike | None) -> TrainSettings:
     """Keywords and flags, over the TOML file, over the defaults."""
@@ -126,7 +133,9 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise LatentsmithError(f"{path} is not valid TOML: {error}.{hint}") from error
     except ValueError as error:
         raise LatentsmithError(f"{path} {error}.") from error
-    if table.pop("format", FORMAT) != FORMAT:  # A run's own config.toml is a settings file too.
+    if "format" in table and path.name == "config.toml":  # A run's own record, which goes on with that run.
+        table.setdefault("out", ".")
+    if table.pop("format", FORMAT) != FORMAT:
         raise LatentsmithError(f"{path} was written by a newer latentsmith. Upgrade to read it.")
     settings: dict[str, Any] = {}
     for spelling, value in table.items():

@@ -1,23 +1,25 @@
 """`train`: fill the store, then fine-tune from it with only the denoiser in memory."""
 
 import os
-from pathlib import Path
 from typing import Any, TypedDict
 
 from latentsmith.data.buckets import Buckets
 from latentsmith.data.dataset import Dataset, open_dataset
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family
-from latentsmith.families.registry import open_model
-from latentsmith.precompute.job import CacheJob, CacheSummary, report_skipped
+from latentsmith.families.registry import FAMILIES, open_model
+from latentsmith.precompute.executors import LocalExecutor
+from latentsmith.precompute.job import CacheJob, CacheSummary
 from latentsmith.precompute.manifest import Manifest
 from latentsmith.reports.gallery import gather_gallery
 from latentsmith.reports.run import RunReport
 from latentsmith.runtime.devices import Placement, dtype_name, explain_out_of_memory, release_memory
-from latentsmith.runtime.files import PathLike, absolute
+from latentsmith.runtime.files import PathLike, absolute, local_path
 from latentsmith.runtime.progress import note
+from latentsmith.runtime.runs import RunFolder
 from latentsmith.store.entries import DamagedEntryError, content_key
 from latentsmith.store.shelf import Store
+from latentsmith.store.uses import User
 from latentsmith.training import resuming
 from latentsmith.training.batches import Batches
 from latentsmith.training.checkpoints import latest_checkpoint
@@ -26,7 +28,6 @@ from latentsmith.training.metrics import Metrics
 from latentsmith.training.previews import Previews
 from latentsmith.training.settings import TrainSettings, gather_settings
 from latentsmith.training.trainer import Trainer
-from latentsmith.weights.runs import RunFolder
 
 REBUILDS = 2  # A store that is damaged again and again has a failing disk.
 DEFAULT_PREVIEWS = 2
@@ -66,15 +67,18 @@ def train(
         raise LatentsmithError(
             f"{given.model} is a LoRA run, not a base model. To go on with it, repeat its command with more --steps."
         )
+    if family.lora_targets is None:
+        trainable = " and ".join(kind.name for kind in FAMILIES if kind.lora_targets)
+        raise LatentsmithError(f"{family.name} can be cached and sampled, but only {trainable} can be trained.")
     if family.spec.trains_better_as:
         note(
             f"This model is distilled, and training wears its few-step sampling away. Train on "
             f"{family.spec.trains_better_as} instead: that LoRA also applies to this model."
         )
-    placement, folder = family.placement(given.device, given.dtype), RunFolder(Path(absolute(given.out)))
+    placement, folder = family.placement(given.device, given.dtype), RunFolder(local_path(given.out, "--out"))
     resolved = _resolve(given, family, placement)
     assert resolved.resolution is not None
-    buckets = Buckets(resolved.resolution, family.autoencoder.reduction, resolved.square)
+    buckets = Buckets(resolved.resolution, family.size_multiple, resolved.square)
     with resuming.claim(folder):
         for _ in range(REBUILDS):
             try:
@@ -111,8 +115,12 @@ def _attempt(
     checkpoint = latest_checkpoint(folder.checkpoints)
     if checkpoint:
         resuming.check_settings(folder, settings)
-    with CacheJob(dataset, family, placement, buckets, Store(settings.store)) as job:
-        dataset.refuse_damage()
+    else:
+        resuming.refuse_to_overwrite(folder)
+    with CacheJob(
+        dataset, family, buckets, Store(settings.store), LocalExecutor([placement.device], placement.dtype)
+    ) as job:
+        job.refuse_damage()
         inputs = {
             "denoiser": content_key(family.denoiser_files.identity()),
             "scheduler": content_key(family.process.config),
@@ -121,13 +129,14 @@ def _attempt(
         }
         if checkpoint:
             resuming.check_model(folder, checkpoint, inputs)
-        cached = job.run(prompts=settings.preview_prompt or ())
-        report_skipped(cached)
+        cached = job.run(settings.preview_prompt or (), User("run", str(folder.path)))
         manifest = job.manifest()
-        batches = Batches(manifest, job.latents.shelf, job.text.shelf, job.prompt(""), settings)
+        batches = Batches(manifest, job.latents.shelf, job.caption_reader(), job.prompt(""), settings)
         if checkpoint:
             resuming.check_dataset(folder, checkpoint, batches.fingerprint, manifest)
-        previews = Previews(folder.previews, settings.preview_prompt or _captions(manifest, batches), job, settings)
+        previews = Previews(
+            folder.previews, settings.preview_prompt or _captions(manifest, batches), job, placement, settings
+        )
         gallery = gather_gallery(dataset, buckets, manifest.table, cached["skipped"])
 
     resumed = checkpoint.step if checkpoint else None
@@ -139,7 +148,7 @@ def _attempt(
         previews.forget_after(resumed)
         metrics = Metrics(folder.metrics, resumed)
         report = RunReport(folder.report, settings.model_dump(exclude_none=True), previews.prompts, gallery)
-        _announce(settings, trainer, placement, len(manifest))
+        _announce(settings, trainer, placement, manifest)
         inputs["dataset"] = batches.fingerprint
         try:
             Loop(folder, settings, family, placement, inputs, batches, previews, metrics, report, trainer).run()
@@ -165,11 +174,14 @@ def _captions(manifest: Manifest, batches: Batches) -> list[str]:
     return list(dict.fromkeys(manifest[index].caption for index in batches.order[:100]))[:DEFAULT_PREVIEWS]
 
 
-def _announce(settings: TrainSettings, trainer: Trainer, placement: Placement, samples: int) -> None:
+def _announce(settings: TrainSettings, trainer: Trainer, placement: Placement, manifest: Manifest) -> None:
     what = "the whole denoiser" if settings.full else f"a rank {settings.rank} LoRA"
     count = sum(parameter.numel() for parameter in trainer.parameters.values())
+    repeated = int(manifest.table["repeats"].to_numpy().sum())
+    repeats = f" ({repeated:,} with the repeats that their folders' names ask for)" if repeated > len(manifest) else ""
     note(
-        f"Training {what} ({count:,} parameters) on {samples:,} pictures at {settings.resolution} px, on "
-        f"{placement.device} in {settings.dtype}{', with gradient checkpointing' if trainer.recomputes else ''}."
+        f"Training {what} ({count:,} parameters) on {len(manifest):,} pictures{repeats} "
+        f"at {settings.resolution} px, on {placement.device} in {settings.dtype}"
+        + (", with gradient checkpointing." if trainer.recomputes else ".")
         + (f" Resuming at step {trainer.step} of {settings.steps}." if trainer.step else "")
     )

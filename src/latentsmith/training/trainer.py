@@ -48,7 +48,7 @@ class Trainer:
     """`settings` must have had its defaults resolved. The network stays in eval mode: none of ours needs dropout."""
 
     def __init__(self, family: Family, placement: Placement, settings: TrainSettings) -> None:
-        assert settings.alpha is not None and settings.resolution is not None
+        assert settings.alpha is not None and settings.resolution is not None and family.lora_targets is not None
         self._process, self._placement, self._settings = family.process, placement, settings
         self.step = 0
         denoiser = family.load_denoiser(placement.in_float32() if settings.full else placement)

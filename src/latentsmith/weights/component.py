@@ -72,6 +72,10 @@ class Component:
                 raise self.repository.missing(self._file(shard))
         return shards
 
+    def fetch_network(self) -> Path:
+        """The folder, with the config and all the weights in it, for a library that loads by itself."""
+        return [self.fetch(name) for name in (self._weights_name(), *self.weight_files(), "config.json")][-1].parent
+
     def identity(self, wanted: Callable[[str], bool] = lambda key: True) -> dict[str, Any]:
         """All that makes this network compute what it does, found without loading it."""
         digests = [self.repository.digest(self._file(name)) for name in self.weight_files(wanted)]

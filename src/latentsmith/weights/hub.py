@@ -13,29 +13,37 @@ TIMEOUT_SECONDS = 15
 ANCHORS = ("model_index.json", "config.json")  # A small file that every pipeline, or every lone network, has.
 
 
-def open_hub(name: str) -> Repository:
+def open_hub(name: str, downloads: Path | None = None) -> Repository:
     """Open `owner/model` or `owner/model@revision`. With no connection, use what was downloaded before."""
     repo, _, revision = name.partition("@")
     try:
         info = hub.model_info(repo, revision=revision or None, files_metadata=True, timeout=TIMEOUT_SECONDS)
     except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
         for anchor in ANCHORS:
-            if isinstance(path := hub.try_to_load_from_cache(repo, anchor, revision=revision or None), str):
+            if isinstance(path := hub.try_to_load_from_cache(repo, anchor, downloads, revision or None), str):
                 if not hub.is_offline_mode():
                     note(f"The Hub gave no answer for {repo}; using the copy downloaded earlier.")
                 return _Downloaded(Path(path).parent, name)
         raise _explain(repo, error) from error
-    return _Online(name, info)
+    return _Online(name, info, downloads)
 
 
 class _Online(Repository):
-    def __init__(self, name: str, info: hub.ModelInfo) -> None:
-        self.name, self._commit = name, info.sha
+    def __init__(self, name: str, info: hub.ModelInfo, downloads: Path | None) -> None:
+        self.name, self._commit, self._downloads = name, info.sha, downloads
         self._repo, _, revision = name.partition("@")
         self._digests = {file.rfilename: file.lfs.sha256 if file.lfs else None for file in info.siblings or ()}
         # Fetching one file by branch records the branch's commit, which is how it is found again offline.
         for anchor in [anchor for anchor in ANCHORS if anchor in self._digests][:1]:
-            self._download(anchor, revision or None)
+            self._carry_over(self._download(anchor, revision or None).parent)
+
+    def _carry_over(self, snapshot: Path) -> None:
+        """After a new commit, link what was downloaded and is unchanged, so that it is still found offline."""
+        older = [folder for folder in snapshot.parent.iterdir() if folder != snapshot]
+        for file, digest in self._digests.items():
+            is_dropped = not (snapshot / file).exists() and any((folder / file).exists() for folder in older)
+            if is_dropped and (digest is None or (snapshot.parents[1] / "blobs" / digest).exists()):
+                self.fetch(file)
 
     @property
     def files(self) -> frozenset[str]:
@@ -49,7 +57,7 @@ class _Online(Repository):
 
     def _download(self, file: str, revision: str | None) -> Path:
         try:
-            return Path(hub.hf_hub_download(self._repo, file, revision=revision))
+            return Path(hub.hf_hub_download(self._repo, file, revision=revision, cache_dir=self._downloads))
         except Exception as error:
             raise _explain(self._repo, error) from error
 

@@ -1,6 +1,7 @@
 """Building a network empty, and filling it tensor by tensor. A missing, unknown or misshapen tensor is an error."""
 
 import pickle
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from latentsmith.runtime.devices import Placement, explain_out_of_memory
 from latentsmith.runtime.tensor_files import open_tensors
 from latentsmith.weights.component import Component
 
+LOADING = threading.Lock()  # Building a network without weights patches how every thread assigns parameters.
 Network = TypeVar("Network", bound=nn.Module)
 Rename = Callable[[str], str | None]  # From a tensor's name on disk to its name in the network; None leaves it out.
 
@@ -22,9 +24,9 @@ def build_empty(component: Component, build: Callable[[], Network]) -> Network:
     from accelerate import init_empty_weights
 
     try:
-        with init_empty_weights(include_buffers=False):
+        with LOADING, init_empty_weights(include_buffers=False):
             return build()
-    except (ValueError, TypeError, KeyError) as error:
+    except Exception as error:  # Each library, and each version, has errors of its own for a bad config.
         raise LatentsmithError(f"The config of {component} describes no network that can be built: {error}") from error
 
 
@@ -53,7 +55,8 @@ def fill(network: Network, component: Component, placement: Placement, rename: R
     if missing or unknown:
         faults = [f"{what} {some(keys, 3)}" for what, keys in (("lack", missing), ("have unknown", unknown)) if keys]
         raise LatentsmithError(f"The weights of {component} do not fit its config.json: they {'; they '.join(faults)}.")
-    network.load_state_dict(state, assign=True)
+    with LOADING:
+        network.load_state_dict(state, assign=True)
     return network.to(placement.device).eval().requires_grad_(False)
 
 
@@ -71,11 +74,17 @@ def _tensors(path: Path) -> Iterator[tuple[str, Callable[[], torch.Tensor]]]:
         yield key, lambda key=key: state.pop(key)  # type: ignore[misc]
 
 
-def load_tokenizer(component: Component) -> Any:
+def load_tokenizer(component: Component, pad_with_end: bool = False) -> Any:
+    """`pad_with_end` is for language models that were never trained on padding, and so name no pad token."""
     from transformers import AutoTokenizer
 
-    folder = [component.fetch(name) for name in component.tokenizer_files()][0].parent  # noqa: RUF015
+    folder = [component.fetch(name) for name in component.tokenizer_files()][-1].parent
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     except Exception as error:  # The tokenizers library raises bare exceptions.
         raise LatentsmithError(f"Cannot load the tokenizer in {component}: {error}") from error
+    if tokenizer.pad_token is None and pad_with_end:
+        tokenizer.pad_token = tokenizer.eos_token
+    if tokenizer.pad_token is None:
+        raise LatentsmithError(f"The tokenizer in {component} has no pad token. Use the model's original tokenizer.")
+    return tokenizer

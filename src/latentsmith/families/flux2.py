@@ -1,27 +1,47 @@
-"""FLUX.2 klein, base and distilled, 4B and 9B: three layers of Qwen3, and a flow transformer."""
+"""FLUX.2: three layers of a language model (Qwen3 for klein, Mistral for dev), and a flow transformer."""
 
-from dataclasses import asdict
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
-from torch import nn
 from torch.nn import functional
 
 from latentsmith.diffusion.flow import Flow
-from latentsmith.encoders.base import Conditioning, TextEncoder
-from latentsmith.encoders.language_model import LanguageModelEncoder, Reading
+from latentsmith.encoders.base import Conditioning
+from latentsmith.encoders.language_model import Reading
 from latentsmith.families.autoencoder import Autoencoder
-from latentsmith.families.base import Denoiser, Family, Spec
+from latentsmith.families.base import Configs, Denoiser, Family, Spec
+from latentsmith.families.text import LanguageTower, TextModel
 from latentsmith.lora.adapter import KeyMap
-from latentsmith.runtime.devices import Placement
-from latentsmith.weights.loading import build_empty, fill, load_tokenizer
 
-READING = Reading(
+KLEIN_READING = Reading(
     template="<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
     length=512,
     layers=(9, 18, 27),
 )
+DEV_READING = Reading(
+    template="<s>[SYSTEM_PROMPT]You are an AI that reasons about image descriptions. You give structured responses "
+    "focusing on object relationships, object\nattribution and actions without speculation.[/SYSTEM_PROMPT]"
+    "[INST]{prompt}[/INST]",
+    length=512,
+    layers=(10, 20, 30),
+    padding="left",
+    removes="[IMG]",
+)
+BFL_TOP_LEVEL = {
+    "x_embedder": "img_in",
+    "context_embedder": "txt_in",
+    "proj_out": "final_layer.linear",
+    **{
+        f"{stream}.linear": f"{stream}.lin"
+        for stream in ("double_stream_modulation_img", "double_stream_modulation_txt", "single_stream_modulation")
+    },
+    **{
+        f"time_guidance_embed.{ours}_embedder.linear_{number}": f"{theirs}_in.{layer}_layer"
+        for ours, theirs in (("timestep", "time"), ("guidance", "guidance"))
+        for number, layer in ((1, "in"), (2, "out"))
+    },
+}
 # Black Forest Labs' names for the modules of each kind of block, which ai-toolkit and kohya files use.
 BFL_BLOCKS = {
     "transformer_blocks": (
@@ -42,7 +62,7 @@ BFL_BLOCKS = {
 def bfl_name(path: str) -> str | None:
     blocks, _, rest = path.partition(".")
     if blocks not in BFL_BLOCKS:
-        return None
+        return BFL_TOP_LEVEL.get(path)
     (index, _, module), (their_blocks, modules) = rest.partition("."), BFL_BLOCKS[blocks]
     return f"{their_blocks}.{index}.{modules[module]}"
 
@@ -62,41 +82,31 @@ class Flux2Denoiser(Denoiser):
             hidden_states=latents.flatten(2).transpose(1, 2).to(self.dtype),
             encoder_hidden_states=hidden.to(self.dtype),
             timestep=time,
+            guidance=conditioning.get("guidance"),
             img_ids=functional.pad(torch.cartesian_prod(rows, columns), (1, 1)),
             txt_ids=functional.pad(places[:, None], (3, 0)),
         ).sample
-        return prediction.transpose(1, 2).unflatten(2, (height, width)).float()
+        return torch.unflatten(prediction.transpose(1, 2), 2, (height, width)).float()
 
 
-class Flux2Klein(Family):
-    name = "flux2-klein"
-    aliases: ClassVar = {
-        "klein-4b": "black-forest-labs/FLUX.2-klein-base-4B",
-        "klein-9b": "black-forest-labs/FLUX.2-klein-base-9B",
-        "klein-4b-distilled": "black-forest-labs/FLUX.2-klein-4B",
-        "klein-9b-distilled": "black-forest-labs/FLUX.2-klein-9B",
-    }
+class Flux2(Family):
     denoiser_class = Flux2Denoiser
-    lora_targets = r"(single_)?transformer_blocks\..*"
     lora_keys = KeyMap("transformer", saves_kohya=False, foreign_names=bfl_name)
+    language_model: ClassVar[str]
+    reading: ClassVar[Reading]
 
     @classmethod
-    def recognises(cls, configs: dict[str, dict[str, Any]]) -> bool:
+    def recognises(cls, configs: Configs) -> bool:
         is_flux2 = configs.get("transformer", {}).get("_class_name") == "Flux2Transformer2DModel"
-        return is_flux2 and configs.get("text_encoder", {}).get("model_type") == "qwen3"
+        return is_flux2 and configs.get("text_encoder", {}).get("model_type") == cls.language_model
+
+    @property
+    def resolution(self) -> int:
+        return int(self.component("vae").config.get("sample_size", 1024))
 
     @cached_property
-    def spec(self) -> Spec:
-        distilled = self.located.repository.read_json("model_index.json").get("is_distilled", False)
-        width = self.component("text_encoder").config["hidden_size"] * len(READING.layers)
-        return Spec(
-            resolution=self.component("vae").config.get("sample_size", 1024),
-            steps=4 if distilled else 50,
-            guidance=1.0 if distilled else 4.0,
-            text_shapes={"hidden": (READING.length, width)},
-            half_dtype=torch.bfloat16,
-            trains_better_as="the base model of the same size (klein-4b or klein-9b)" if distilled else None,
-        )
+    def text(self) -> TextModel:
+        return TextModel([LanguageTower(self.component("text_encoder"), self.reading)], torch.bfloat16)
 
     @cached_property
     def autoencoder(self) -> Autoencoder:
@@ -106,23 +116,33 @@ class Flux2Klein(Family):
     def process(self) -> Flow:
         return Flow(self.scheduler_config, empirical_mu)
 
-    def text_recipe(self) -> dict[str, Any]:
-        return {
-            "encoder": self.component("text_encoder").identity(lambda key: READING.rename(key) is not None),
-            "tokenizer": self.component("tokenizer").tokenizer_identity(),
-            "padding": "right",
-            **asdict(READING),
-        }
-
-    def empty_text_encoder(self) -> nn.Module:
-        files = self.component("text_encoder")
-        return build_empty(files, lambda: READING.build_network(files.config))
-
-    def load_text_encoder(self, placement: Placement) -> TextEncoder:
-        tokenizer = load_tokenizer(self.component("tokenizer"))
-        network = fill(self.empty_text_encoder(), self.component("text_encoder"), placement, READING.rename)
-        return LanguageModelEncoder(network, tokenizer, READING)
-
     def step_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
         batch, channels, height, width = shape  # diffusers' latents are tokens by then, with channels last.
         return torch.randn((batch, height, width, channels), generator=generator).permute(0, 3, 1, 2)
+
+
+class Flux2Klein(Flux2):
+    name = "flux2-klein"
+    aliases: ClassVar = {
+        "klein-4b": "black-forest-labs/FLUX.2-klein-base-4B",
+        "klein-9b": "black-forest-labs/FLUX.2-klein-base-9B",
+        "klein-4b-distilled": "black-forest-labs/FLUX.2-klein-4B",
+        "klein-9b-distilled": "black-forest-labs/FLUX.2-klein-9B",
+    }
+    lora_targets = r"(single_)?transformer_blocks\..*"
+    language_model, reading = "qwen3", KLEIN_READING
+
+    def _spec(self) -> Spec:
+        if not self.pipeline_config.get("is_distilled"):
+            return Spec(self.resolution, steps=50, guidance=4.0)
+        base = "the base model of the same size (klein-4b or klein-9b)"
+        return Spec(self.resolution, steps=4, guidance=1.0, guided="never", trains_better_as=base)
+
+
+class Flux2Dev(Flux2):
+    name = "flux2-dev"
+    aliases: ClassVar = {"flux2-dev": "black-forest-labs/FLUX.2-dev"}
+    language_model, reading = "mistral3", DEV_READING
+
+    def _spec(self) -> Spec:
+        return Spec(self.resolution, steps=50, guidance=4.0, guided="as input")

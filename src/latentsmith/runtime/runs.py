@@ -6,9 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from latentsmith.errors import LatentsmithError
-from latentsmith.runtime.files import RUN_MARKER
 
 FORMAT = 1
+RUN_MARKER = ".latentsmith-run"  # Held as a lock while training. It also keeps a run's own files out of datasets.
+RUN_CONTENTS = (
+    *("config.toml", "lora.safetensors", "model", "metrics.jsonl"),
+    *("manifest.parquet", "report.html", "previews", "checkpoints"),
+)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,72 @@
+"""Lists of captions or instructions with no pictures: text files, tables, or the captions of a dataset."""
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from latentsmith.data import captions, names, rows
+from latentsmith.data.dataset import open_dataset
+from latentsmith.data.files import File, UnusableError, check_size
+from latentsmith.data.records import Skipped
+from latentsmith.errors import LatentsmithError, explain_os_errors
+from latentsmith.runtime.files import PathLike, open_filesystem
+from latentsmith.runtime.text import decode_text, well_formed
+
+COLUMNS = ("instruction", "language_instruction", "instructions", "task", "task_description", *captions.COLUMNS)
+MAX_JSON_BYTES = 10**9  # A .json list is read whole. Larger lists belong in .jsonl.
+
+
+def read_prompts(source: PathLike) -> Iterator[str | Skipped]:
+    """Lines and CSV cells are trimmed. JSON and Parquet strings are exact, since programs look them up."""
+    name = os.fspath(source)
+    with explain_os_errors(f"read {name}"):
+        file = File(*open_filesystem(name))
+        if not (names.has_suffix(name, (".txt", ".json", *names.TABLES)) and file.is_file()):
+            dataset = open_dataset(name)
+            yield from (sample.caption for sample in dataset.scan())
+            dataset.refuse_damage(dataset.skipped)
+            yield from dataset.skipped
+            return
+        try:
+            for where, value in _values(file):
+                try:
+                    yield _checked(value)
+                except UnusableError as error:
+                    yield Skipped(f"{file.name} {where}", str(error))
+        except (UnusableError, ValueError) as error:
+            raise LatentsmithError(
+                f"{name} {error if isinstance(error, UnusableError) else f'cannot be read: {error}'}."
+            ) from error
+
+
+def _values(file: File) -> Iterator[tuple[str, Any]]:
+    if names.has_suffix(file.name, (".txt",)):
+        for number, line in enumerate(rows.lines(file), 1):
+            if text := captions.tidy(rows.recode(line)):
+                yield f"line {number}", text
+    elif names.has_suffix(file.name, (".json",)):
+        document = json.loads(decode_text(file.read(MAX_JSON_BYTES)))
+        if not isinstance(document, list):
+            raise UnusableError("should hold a list of strings, or of objects with a 'text' key")
+        yield from ((f"item {number}", value) for number, value in enumerate(document, 1))
+    else:
+        is_typed = names.has_suffix(file.name, (".csv", ".tsv"))
+        for where, row in rows.read_rows(file, {"caption": COLUMNS}):
+            yield (
+                where,
+                {key: captions.tidy(cell) or None for key, cell in row.items()}
+                if is_typed and isinstance(row, dict)
+                else row,
+            )
+
+
+def _checked(value: Any) -> str:
+    if isinstance(value, UnusableError):
+        raise value
+    if isinstance(value, dict):
+        value = value.get(captions.find_column(value, COLUMNS) or "")
+    if not isinstance(value, str):
+        raise UnusableError("has no text")
+    check_size(len(value.encode(errors="replace")), captions.MAX_BYTES)
+    return well_formed(value)

@@ -1,0 +1,96 @@
+"""FLUX.1 dev and schnell: T5 for the tokens, CLIP-L for the pooled vector, and a flow transformer."""
+
+from functools import cached_property
+from typing import ClassVar
+
+import torch
+from torch.nn import functional
+
+from latentsmith.diffusion.flow import Flow
+from latentsmith.encoders.base import Conditioning
+from latentsmith.encoders.clip import ClipReading
+from latentsmith.families.autoencoder import Autoencoder
+from latentsmith.families.base import Configs, Denoiser, Family, Spec
+from latentsmith.families.text import ClipTower, T5Tower, TextModel
+from latentsmith.lora.adapter import KeyMap
+
+
+def pack(latents: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """BCHW to tokens of 2×2 cells, row by row, and their position ids: (0, row, column)."""
+    folded = functional.pixel_unshuffle(latents, 2)
+    grid = torch.cartesian_prod(*(torch.arange(n, device=latents.device) for n in folded.shape[2:]))
+    return folded.flatten(2).transpose(1, 2), functional.pad(grid, (1, 0)).float()
+
+
+def unpack(tokens: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    return functional.pixel_shuffle(tokens.transpose(1, 2).unflatten(2, (shape[2] // 2, shape[3] // 2)), 2)
+
+
+class Flux1Denoiser(Denoiser):
+    def forward(self, latents: torch.Tensor, time: torch.Tensor, conditioning: Conditioning) -> torch.Tensor:
+        (tokens, ids), hidden = pack(latents), conditioning["hidden"]
+        prediction = self.network(
+            hidden_states=tokens.to(self.dtype),
+            encoder_hidden_states=hidden.to(self.dtype),
+            pooled_projections=conditioning["pooled"].to(self.dtype),
+            timestep=time,
+            guidance=conditioning.get("guidance"),
+            img_ids=ids,
+            txt_ids=ids.new_zeros(hidden.shape[1], 3),
+        ).sample
+        return unpack(prediction, latents.shape).float()
+
+
+class Flux1(Family):
+    name = "flux1"
+    aliases: ClassVar = {
+        "flux1-dev": "black-forest-labs/FLUX.1-dev",
+        "flux1-schnell": "black-forest-labs/FLUX.1-schnell",
+    }
+    denoiser_class = Flux1Denoiser
+    lora_keys = KeyMap("transformer", saves_kohya=False)
+    packing = 2
+
+    @classmethod
+    def recognises(cls, configs: Configs) -> bool:
+        is_flux = configs.get("transformer", {}).get("_class_name") == "FluxTransformer2DModel"
+        return is_flux and {"text_encoder", "text_encoder_2"} <= configs.keys()
+
+    @property
+    def _is_dev(self) -> bool:
+        return bool(self.denoiser_files.config.get("guidance_embeds"))
+
+    def _spec(self) -> Spec:
+        resolution = self.component("vae").config.get("sample_size", 1024)
+        if self._is_dev:
+            return Spec(resolution, steps=28, guidance=3.5, guided="as input")
+        return Spec(resolution, steps=4, guidance=1.0, guided="never", trains_better_as="flux1-dev")
+
+    @cached_property
+    def text(self) -> TextModel:
+        pooled = ClipTower(self.component("text_encoder"), ClipReading(None, "plain"))
+        return TextModel(
+            [pooled, T5Tower(self.component("text_encoder_2"), 512 if self._is_dev else 256)], torch.bfloat16
+        )
+
+    @cached_property
+    def autoencoder(self) -> Autoencoder:
+        return Autoencoder(self.located.vae, "AutoencoderKL", patch=1, sampled=True)
+
+    @cached_property
+    def process(self) -> Flow:
+        return Flow(self.scheduler_config, packing=self.packing)
+
+    def step_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+        batch, channels, height, width = shape  # diffusers' latents are tokens by then.
+        return unpack(torch.randn((batch, height * width // 4, channels * 4), generator=generator), shape)
+
+    def dump_record(self, latents: torch.Tensor, conditioning: Conditioning) -> dict[str, torch.Tensor]:
+        tokens, ids = pack(latents[None])
+        return {
+            "packed_latents": tokens[0].bfloat16().contiguous(),
+            "pooled_prompt_embeds": conditioning["pooled"].bfloat16(),
+            "encoder_hidden_states": conditioning["hidden"].bfloat16(),
+            "img_ids": ids,
+            "txt_ids": ids.new_zeros(len(conditioning["hidden"]), 3),
+        }

@@ -1,0 +1,93 @@
+"""`CachedDataset`: the store as a torch Dataset, for somebody else's trainer."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, Sampler
+
+from latentsmith.data.buckets import Buckets
+from latentsmith.data.dataset import open_dataset
+from latentsmith.errors import LatentsmithError
+from latentsmith.families.registry import open_model
+from latentsmith.precompute.executors import open_executor
+from latentsmith.precompute.job import CacheJob
+from latentsmith.precompute.manifest import Manifest, draw_latents
+from latentsmith.runtime.files import PathLike
+from latentsmith.store.shelf import Store
+
+
+class CachedDataset(Dataset[dict[str, Any]]):
+    """Caches whatever is missing, then serves samples in source order with no model in memory.
+
+    A sample has `name`, `caption`, `latents` (normalised CHW, drawn afresh with torch's generator), `hidden`,
+    `pooled` where the family has it, and `original_size` (height, width) and `crop` (top, left), as SDXL takes them.
+    """
+
+    def __init__(
+        self,
+        source: PathLike,
+        model: PathLike,
+        *,
+        store: PathLike | None = None,
+        resolution: int | None = None,
+        square: bool = False,
+        trigger: str | None = None,
+        vae: PathLike | None = None,
+        device: str | None = None,
+        dtype: str | None = None,
+    ) -> None:
+        dataset, family = open_dataset(source, trigger=trigger), open_model(model, vae)
+        self._buckets = Buckets(
+            family.spec.resolution if resolution is None else resolution, family.size_multiple, square
+        )
+        with (
+            open_executor(family.text.half_dtype, device, dtype) as executor,
+            CacheJob(dataset, family, self._buckets, Store(store), executor) as job,
+        ):
+            job.refuse_damage()
+            self.summary = job.run()
+            self._manifest, self._latents, self._captions = job.manifest(), job.latents.shelf, job.caption_reader()
+            self._dtype = executor.dtype
+
+    def __len__(self) -> int:
+        return len(self._manifest)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row = self._manifest[range(len(self))[index]]
+        crop = self._buckets.crop(row.original_width, row.original_height)
+        return {
+            "name": row.name,
+            "caption": row.caption,
+            "latents": draw_latents(self._latents.read(row.latents)).to(self._dtype),
+            "original_size": torch.tensor([row.original_height, row.original_width]),
+            "crop": torch.tensor([crop.top, crop.left]),
+        } | self._captions.read(row.text)
+
+    def batches(self, batch_size: int, seed: int = 0) -> "BucketBatches":
+        """For a DataLoader's `batch_sampler`: shuffled batches of one shape each, with kohya's repeats."""
+        if batch_size < 1:
+            raise LatentsmithError(f"The batch size must be 1 or more, not {batch_size}.")
+        return BucketBatches(self._manifest, batch_size, seed)
+
+
+class BucketBatches(Sampler[list[int]]):
+    """Each pass has a new order. To resume, call `set_epoch`."""
+
+    def __init__(self, manifest: Manifest, batch_size: int, seed: int) -> None:
+        self._manifest, self._batch_size, self._seed, self._epoch = manifest, batch_size, seed, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch = epoch
+
+    def _shuffle(self) -> Any:
+        rng = np.random.default_rng([self._epoch, self._seed])
+        return self._manifest.shuffled_batches(np.arange(len(self._manifest)), self._batch_size, rng)
+
+    def __len__(self) -> int:
+        return len(self._shuffle())
+
+    def __iter__(self) -> Iterator[list[int]]:
+        batches, self._epoch = self._shuffle(), self._epoch + 1
+        yield from (batch[batch >= 0].tolist() for batch in batches)

@@ -1,0 +1,72 @@
+"""Writing a cached dataset out as the `shard-000000.pt` files that common training scripts read."""
+
+import os
+import posixpath
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.filesize import decimal
+
+from latentsmith.data import names
+from latentsmith.errors import LatentsmithError, explain_os_errors
+from latentsmith.precompute.job import CacheJob
+from latentsmith.precompute.manifest import Row, draw_latents
+from latentsmith.runtime.files import PathLike, atomic, local_path
+from latentsmith.runtime.progress import note, progress_bar
+
+SHARD_SAMPLES = 1000
+MARKER = ".latentsmith-dump"
+SHARD = r"shard-\d{6,}\.pt"
+
+
+def claim_folder(location: PathLike) -> Path:
+    """Shards that an earlier dump wrote are replaced. Anybody else's are not."""
+    folder = local_path(location, "--output-dir")
+    with explain_os_errors(f"write to {folder}"):
+        folder.mkdir(parents=True, exist_ok=True)
+        if _shards(folder) and not (folder / MARKER).exists():
+            raise LatentsmithError(f"{folder} has shards that latentsmith did not write. Choose another folder.")
+        (folder / MARKER).touch()
+    return folder
+
+
+def _shards(folder: Path) -> list[Path]:
+    return [folder / name for name in os.listdir(folder) if re.fullmatch(SHARD, name)]
+
+
+def dump(job: CacheJob, folder: Path, seed: int) -> None:
+    """One shard is in memory at a time. A sample's draw from its posterior depends on its picture and the seed."""
+    manifest, captions = job.manifest(), job.caption_reader()
+
+    def record(row: Row) -> dict[str, Any]:
+        generator = torch.Generator().manual_seed((int(row.latents.key[:15], 16) + seed) % 2**63)
+        latents = draw_latents(job.latents.shelf.read(row.latents), generator)
+        return {"key": _key(row.name)} | job.family.dump_record(latents, captions.read(row.text))
+
+    needed = len(manifest) * sum(value.nbytes for value in record(manifest[0]).values() if torch.is_tensor(value))
+    with explain_os_errors(f"write to {folder}"):
+        old = _shards(folder)
+        if needed > (free := shutil.disk_usage(folder).free + sum(path.stat().st_size for path in old)):
+            raise LatentsmithError(f"The shards would take {decimal(needed)}, but {folder} has {decimal(free)} free.")
+        for path in old:  # First, so that a killed dump never leaves a mixture of old and new.
+            path.unlink()
+    starts = range(0, len(manifest), SHARD_SAMPLES)
+    with progress_bar("Writing shards", len(starts)) as bar:
+        for number, start in enumerate(starts):
+            records = [record(manifest[index]) for index in range(start, min(start + SHARD_SAMPLES, len(manifest)))]
+            with atomic(folder / f"shard-{number:06d}.pt") as scratch, scratch.open("wb") as stream:
+                torch.save(records, stream)
+            del records
+            bar.advance()
+    note(f"Wrote {len(manifest):,} samples in {len(starts)} shard(s) to {folder}")
+
+
+def _key(name: str) -> str:
+    """WebDataset's key: the path within the tar or folder, without its extension."""
+    parts = name.split("/")
+    inside = max((index + 1 for index, part in enumerate(parts[:-1]) if names.has_suffix(part, names.TARS)), default=0)
+    path = posixpath.join(*parts[inside:])
+    return names.stem(path) if names.has_suffix(path, names.PICTURES) else path

@@ -1,0 +1,148 @@
+"""`embed`: text embeddings for a list of captions, kept in the store and never all in memory."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import TypedDict
+
+from latentsmith.data import captions as caption_limits
+from latentsmith.data.prompts import read_prompts
+from latentsmith.data.records import Skipped
+from latentsmith.encoders.base import Conditioning
+from latentsmith.errors import LatentsmithError
+from latentsmith.families.registry import open_text_model
+from latentsmith.precompute import embedding_files
+from latentsmith.precompute.captions import CaptionReader
+from latentsmith.precompute.executors import open_executor
+from latentsmith.precompute.filling import check_arrived, check_room, fill
+from latentsmith.precompute.job import Counts, SkippedFile
+from latentsmith.precompute.scanning import text_key
+from latentsmith.precompute.work import SHARED_ROWS, CaptionWork, Wanted
+from latentsmith.runtime.files import PathLike, absolute
+from latentsmith.runtime.progress import note
+from latentsmith.runtime.text import well_formed
+from latentsmith.store.entries import Entry, content_key
+from latentsmith.store.index import Index
+from latentsmith.store.shelf import Store
+from latentsmith.store.uses import User, record_use
+
+
+class EmbedSummary(TypedDict):
+    captions: int
+    duplicates: int
+    skipped: list[SkippedFile]
+    text: Counts
+    shapes: dict[str, tuple[int, ...]]
+    out: str | None
+
+
+class Embeddings(Mapping[str, Conditioning]):
+    """From each caption to its `hidden`, and `pooled` where the model has it. Every look-up reads the store."""
+
+    def __init__(self, entries: dict[str, Entry], reader: CaptionReader, summary: EmbedSummary) -> None:
+        self._entries, self._reader, self.summary = entries, reader, summary
+
+    def __getitem__(self, caption: str) -> Conditioning:
+        return self._reader.read(self._entries[caption])
+
+    def __contains__(self, caption: object) -> bool:
+        return caption in self._entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+
+def embed(
+    captions: PathLike | Iterable[str],
+    model: PathLike,
+    *,
+    out: PathLike | None = None,
+    pooling: str | None = None,
+    layers: Sequence[int] | str | None = None,
+    length: int | None = None,
+    force: bool = False,
+    store: PathLike | None = None,
+    ray: str | None = None,
+    workers: int | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+) -> Embeddings:
+    """Embed a list of captions, or those of a file or dataset. `out` also gets them, as safetensors or a pickle."""
+    path = None if out is None else embedding_files.check_output(out, force)
+    distinct, duplicates, skipped = _gather(captions)
+    text, opened = open_text_model(model, _parse_layers(layers), pooling, length), Store(store)
+    keys = {caption: text_key(well_formed(caption)) for caption in distinct}
+
+    def fail(key: str, reason: str) -> None:
+        caption = next((caption for caption in keys if keys[caption] == key), "")
+        raise LatentsmithError(f"{caption!r} {reason.removeprefix('its caption ')}. Check the model's weights.")
+
+    with open_executor(text.half_dtype, device, dtype, ray, workers) as executor:
+        work = CaptionWork(opened, executor.dtype, None, text)
+        with closing(Index(work.shelf)) as index:
+            missing = [Wanted(key, well_formed(caption)) for caption, key in keys.items() if key not in index]
+            size = work.stored_bytes((caption for _, caption in missing), len(missing))
+            check_room(opened, 0, size)
+            if path:
+                embedding_files.check_fits(
+                    path, text.shapes, work.dtype, distinct, size if opened.shares_disk(path) else 0
+                )
+            place = captions if isinstance(captions, str | os.PathLike) else path
+            user = User(
+                "captions",
+                absolute(place) if place else None,
+                [work.shelf.name, None if place else content_key(distinct)],
+            )
+            record_use(opened, user, {work.shelf.address: [*keys.values(), SHARED_ROWS]})
+            if tasks := list(work.tasks(missing, index)):
+                fill(executor, work, index, tasks, sum(len(task.wanted) for task in tasks), fail)
+                check_arrived(index, keys.values())
+            entries, reader = {caption: index[key] for caption, key in keys.items()}, CaptionReader.of(index)
+
+    summary = EmbedSummary(
+        captions=len(distinct),
+        duplicates=duplicates,
+        skipped=skipped,
+        text=Counts(encoded=len(missing), reused=len(distinct) - len(missing)),
+        shapes=text.shapes,
+        out=str(path) if path else None,
+    )
+    embeddings = Embeddings(entries, reader, summary)
+    if path:
+        embedding_files.write(path, embeddings, text.shapes, work.dtype)
+    return embeddings
+
+
+def _gather(captions: PathLike | Iterable[str]) -> tuple[list[str], int, list[SkippedFile]]:
+    """The distinct captions in order, how many were repeats, and what could not be read."""
+    source = os.fspath(captions) if isinstance(captions, str | os.PathLike) else None
+    listed: Iterable[object] = captions  # type: ignore[assignment]
+    if source is not None:
+        listed = (
+            embedding_files.read_embeddings(source) if embedding_files.is_embeddings(source) else read_prompts(source)
+        )
+    distinct: dict[str, None] = {}
+    count, skipped = 0, []
+    for item in listed:
+        if isinstance(item, Skipped):
+            note(f"Skipped {item.name}: {item.reason}")
+            skipped.append(SkippedFile(name=item.name, reason=item.reason))
+        elif not isinstance(item, str) or len(item.encode(errors="replace")) > caption_limits.MAX_BYTES:
+            raise LatentsmithError(f"Caption {count + 1} must be a string of at most 1 MB, not {item!r:.60}.")
+        else:
+            distinct[item], count = None, count + 1
+    if not distinct:
+        raise LatentsmithError(f"There are no captions in {source or 'the list'}.")
+    return list(distinct), count - len(distinct), skipped
+
+
+def _parse_layers(layers: Sequence[int] | str | None) -> Sequence[int] | None:
+    if not isinstance(layers, str):
+        return layers
+    try:
+        return [int(word) for word in layers.replace(",", " ").split()]
+    except ValueError as error:
+        raise LatentsmithError(f"--layers takes numbers with commas, such as 9,18,27, not {layers!r}.") from error

@@ -1,0 +1,62 @@
+"""Where a job's work runs: here, on every GPU of this machine, or on a Ray cluster."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+import torch
+
+from latentsmith.data.buckets import Buckets
+from latentsmith.data.dataset import Unit
+from latentsmith.errors import LatentsmithError
+from latentsmith.precompute.scanning import Found, scan
+from latentsmith.precompute.work import Outcome, Task, Work
+from latentsmith.runtime.devices import choose_devices, choose_dtype
+
+ITEMS_PER_DEVICE = 32  # Fewer than this do not repay loading one more copy of a network.
+
+
+class Executor(Protocol):
+    dtype: torch.dtype
+
+    def scan(self, units: Iterable[tuple[int, Unit]], buckets: Buckets) -> Iterator[Found]:
+        """In any order."""
+
+    def encode(self, work: Work, tasks: Iterable[Task], count: int) -> Iterator[Outcome]:
+        """An outcome for each of the `count` wanted entries. All are committed by the time that this ends."""
+
+
+class LocalExecutor:
+    """One thread and one copy of the network for each device. The devices work, so the threads mostly wait."""
+
+    def __init__(self, devices: list[torch.device], dtype: torch.dtype) -> None:
+        self.devices, self.dtype = devices, dtype
+
+    def scan(self, units: Iterable[tuple[int, Unit]], buckets: Buckets) -> Iterator[Found]:
+        return scan(units, buckets)
+
+    def encode(self, work: Work, tasks: Iterable[Task], count: int) -> Iterator[Outcome]:
+        encoders = [work.encoder(device) for device in self.devices[: 1 + count // ITEMS_PER_DEVICE]]
+        try:
+            yield from work.run(encoders, tasks)
+        finally:
+            for encoder in encoders:
+                encoder.unload()
+
+
+@contextmanager
+def open_executor(
+    half_dtype: torch.dtype, device: str | None, dtype: str | None, ray: str | None = None, workers: int | None = None
+) -> Iterator[Executor]:
+    if workers is not None and (ray is None or workers < 1):
+        raise LatentsmithError("--workers takes a number above 0, with --ray. On one machine, use --device.")
+    if ray is None:
+        devices = choose_devices(device)
+        yield LocalExecutor(devices, choose_dtype(dtype, devices[0], half_dtype))
+        return
+    try:
+        from latentsmith.precompute.cluster import connect
+    except ImportError as error:
+        raise LatentsmithError("--ray needs Ray. In the latentsmith checkout, run: pip install '.[ray]'") from error
+    with connect(ray, half_dtype, device, dtype, workers) as executor:
+        yield executor

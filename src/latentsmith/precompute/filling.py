@@ -1,0 +1,47 @@
+"""The steps that every job takes to fill a shelf: make sure of the room, encode, and see that all of it arrived."""
+
+from collections.abc import Callable, Iterable
+
+from rich.filesize import decimal
+
+from latentsmith.errors import LatentsmithError
+from latentsmith.precompute.executors import Executor
+from latentsmith.precompute.work import Task, Work
+from latentsmith.runtime.devices import explain_out_of_memory
+from latentsmith.runtime.progress import note, progress_bar
+from latentsmith.store.index import Index
+from latentsmith.store.shelf import Store
+
+TITLES = {"latents": "Encoding pictures", "text": "Encoding captions"}
+
+
+def check_room(store: Store, latents: int, text: int, advice: str = "") -> None:
+    sizes = " and ".join(f"{decimal(size)} of {name}" for name, size in (("latents", latents), ("text", text)) if size)
+    if (free := store.free_bytes()) is not None and latents + text > free:
+        raise LatentsmithError(
+            f"Caching would write {sizes}, but the disk of {store.location} has {decimal(free)} free. "
+            f"Make room, or choose another --store. {advice if latents < free else ''}".rstrip()
+        )
+    if sizes:
+        note(f"Caching {sizes} in {store.location}")
+
+
+def fill(
+    executor: Executor, work: Work, index: Index, tasks: Iterable[Task], count: int, fail: Callable[[str, str], None]
+) -> None:
+    """`fail` is told the key of each entry that cannot be made, and why."""
+    advice = "Try a lower --resolution, --dtype bfloat16, or --device cpu."
+    with explain_out_of_memory("encoding", advice), progress_bar(TITLES[work.kind], count) as bar:
+        for key, failure in executor.encode(work, tasks, count):
+            if failure:
+                fail(key, failure)
+            bar.advance()
+    index.refresh()
+
+
+def check_arrived(index: Index, keys: Iterable[str]) -> None:
+    if any(key not in index for key in keys):
+        raise LatentsmithError(
+            f"Some entries were encoded, but are not in {index.shelf.store.location}. "
+            "On a cluster, the store must be a bucket, or a disk that every node shares."
+        )

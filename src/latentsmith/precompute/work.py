@@ -1,0 +1,178 @@
+"""The two kinds of encoding work. Each can be sent to another machine, and holds no weights until it runs there."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import islice
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+
+from latentsmith.data import images
+from latentsmith.data.buckets import Buckets
+from latentsmith.data.dataset import Unit
+from latentsmith.data.files import UnusableError
+from latentsmith.data.records import Sample, Skipped
+from latentsmith.families.autoencoder import Autoencoder
+from latentsmith.families.text import TextModel
+from latentsmith.precompute.encoding import BatchEncoder, Encode, Item, Tensors
+from latentsmith.precompute.scanning import Planned, picture_digest
+from latentsmith.precompute.tuning import TunedEncoder
+from latentsmith.runtime.devices import Placement, dtype_name
+from latentsmith.runtime.threads import WORKERS, fan_out, map_ahead
+from latentsmith.store.shelf import Shelf, Store
+from latentsmith.store.writer import Writer
+
+CHANGED = "changed or vanished while it was being cached; run the command again"
+SHARED_ROWS = "shared-rows"  # The key of the rows that a text encoder gives every caption.
+BATCH_PIXELS, MAX_PICTURES = 2 * 1024 * 1024, 32  # The most that one batch holds on a GPU.
+BATCH_VALUES, MAX_CAPTIONS = 64 * 2**20, 16
+TASK_CAPTIONS = 16
+
+
+class Wanted(NamedTuple):
+    key: str
+    value: Any  # A caption, or a position in the task's unit with the plan for it.
+
+
+class Task(NamedTuple):
+    wanted: list[Wanted]
+    unit: Unit | None = None
+
+
+class Outcome(NamedTuple):
+    key: str
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Work(ABC):
+    """With no `batch_size`, a CPU takes one item at a time: it is as fast, and no result depends on its batch."""
+
+    store: Store
+    dtype: torch.dtype
+    batch_size: int | None
+    kind: ClassVar[str]
+    not_finite: ClassVar[str] = "is encoded to values that are not finite, even in float32"
+
+    @abstractmethod
+    def recipe(self) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def _gpu_batch(self) -> int: ...
+
+    @abstractmethod
+    def _load(self, placement: Placement) -> Encode: ...
+
+    @abstractmethod
+    def _items(self, tasks: Iterable[Task], devices: int) -> Generator[Item, None, None]:
+        """An item's value is an `UnusableError` if it cannot be encoded."""
+
+    def find_shelf(self) -> Shelf:
+        return self.store.shelf(self.kind, self.recipe() | {"dtype": dtype_name(self.dtype)})
+
+    @cached_property
+    def shelf(self) -> Shelf:
+        return self.find_shelf()
+
+    def encoder(self, device: torch.device) -> BatchEncoder:
+        size = self.batch_size or (1 if device.type == "cpu" else self._gpu_batch())
+        return BatchEncoder(self._load, Placement(device, self.dtype), size)
+
+    def run(self, encoders: Sequence[BatchEncoder], tasks: Iterable[Task], tag: str = "") -> Iterator[Outcome]:
+        """Encode and store every wanted entry. All encoders draw on one stream, so one tar keeps them all busy."""
+        with (
+            Writer(self.shelf, tag) as writer,
+            closing(self._items(tasks, len(encoders))) as items,
+            closing(fan_out([encoder.run for encoder in encoders], items)) as results,
+        ):
+            for key, result in results:
+                if isinstance(result, dict):
+                    writer.add(key, result)
+                yield Outcome(key, None if isinstance(result, dict) else str(result or self.not_finite))
+
+
+@dataclass(frozen=True)
+class PictureWork(Work):
+    autoencoder: Autoencoder
+    buckets: Buckets
+    kind = "latents"
+
+    def recipe(self) -> dict[str, Any]:
+        return self.autoencoder.recipe() | {"preprocessing": images.VERSION}
+
+    def stored_bytes(self, sample: Planned) -> int:
+        vae, pixels = self.autoencoder, math.prod(self.buckets.crop(sample.width, sample.height).size)
+        return pixels // vae.reduction**2 * vae.channels * (2 if vae.sampled else 1) * self.dtype.itemsize
+
+    def _gpu_batch(self) -> int:
+        return min(max(BATCH_PIXELS // self.buckets.resolution**2, 1), MAX_PICTURES)
+
+    def _load(self, placement: Placement) -> Encode:
+        encoder = TunedEncoder(self.autoencoder.load_encoder(placement), placement, may_split=self.batch_size is None)
+
+        def encode(arrays: list[Any]) -> list[Tensors]:
+            batch = encoder(torch.from_numpy(np.stack(arrays)).to(placement.device).permute(0, 3, 1, 2) / 127.5 - 1)
+            return [{name: tensor[index] for name, tensor in batch.items()} for index in range(len(arrays))]
+
+        return encode
+
+    def _items(self, tasks: Iterable[Task], devices: int) -> Generator[Item, None, None]:
+        return map_ahead(self._decode, (job for task in tasks for job in _read_again(task)), WORKERS, devices)
+
+    def _decode(self, job: tuple[Sample | Skipped | None, Planned]) -> Item:
+        """On a worker thread, while the encoder runs."""
+        sample, planned = job
+        crop = self.buckets.crop(planned.width, planned.height)
+        try:
+            data = sample.read() if isinstance(sample, Sample) else b""
+            if picture_digest(data) != planned.digest:
+                raise UnusableError(CHANGED)
+            return Item(planned.latents, np.asarray(images.decode_crop(data, crop)), crop.size)
+        except UnusableError as error:
+            return Item(planned.latents, error)
+
+
+def _read_again(task: Task) -> Iterator[tuple[Sample | Skipped | None, Planned]]:
+    """Each wanted record of the unit, or None where the unit now ends early. A tar is read no further than needed."""
+    records, passed = iter(task.unit or ()), 0
+    for _, (position, planned) in task.wanted:
+        yield next(islice(records, position - passed, None), None), planned
+        passed = position + 1
+
+
+@dataclass(frozen=True)
+class CaptionWork(Work):
+    text: TextModel
+    kind = "text"
+    not_finite = f"its caption {Work.not_finite}"
+
+    def recipe(self) -> dict[str, Any]:
+        return self.text.recipe()
+
+    def stored_bytes(self, captions: Iterable[str], count: int) -> int:
+        """For `count` captions, judging by the first thousand."""
+        return (
+            round(count * self.text.stored_values(list(islice(captions, 1000)))) * self.dtype.itemsize if count else 0
+        )
+
+    def tasks(self, wanted: Iterable[Wanted], held: Any) -> Iterator[Task]:
+        if self.text.shares_rows and SHARED_ROWS not in held:
+            yield Task([Wanted(SHARED_ROWS, None)])
+        remaining = iter(wanted)
+        while some := list(islice(remaining, TASK_CAPTIONS)):
+            yield Task(some)
+
+    def _gpu_batch(self) -> int:
+        return min(max(BATCH_VALUES // math.prod(self.text.shapes["hidden"]), 1), MAX_CAPTIONS)
+
+    def _load(self, placement: Placement) -> Encode:
+        encoder = self.text.load(placement)
+        return lambda captions: [encoder.shared_rows()] if captions == [None] else encoder.encode_for_store(captions)
+
+    def _items(self, tasks: Iterable[Task], devices: int) -> Generator[Item, None, None]:
+        return (Item(key, caption, caption is None) for task in tasks for key, caption in task.wanted)

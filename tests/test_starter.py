@@ -1,0 +1,66 @@
+"""The one model here that has really learned, and the demo that teaches it more."""
+
+import random
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from support import stock
+from support.runs import PARITY_DB, metric, ours
+
+import latentsmith
+from latentsmith.demo import scenes
+from latentsmith.demo.judge import NOTHING, judge
+
+STARTER = Path(latentsmith.__file__).parent / "starter"
+
+
+def some_scenes(subjects, count, keep=lambda scene: True):
+    every = [scenes.Scene(*each) for each in product(subjects, scenes.COLOURS, scenes.SETTINGS, scenes.TIMES)]
+    return random.Random(1).sample([scene for scene in every if keep(scene)], count)
+
+
+def judged(model, prompts, **options):
+    return [
+        judge(latentsmith.sample(model, scene.caption, seed=1000 + n, **options)) for n, scene in enumerate(prompts)
+    ]
+
+
+def test_the_judge_reads_drawn_scenes_and_nothing_else():
+    rng = random.Random(0)
+    for scene in some_scenes(scenes.SUBJECTS, 60):
+        assert judge(scenes.draw(scene, rng)) == scene
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), dtype=np.uint8))
+    assert judge(noise) == scenes.Scene(*[NOTHING] * 4)
+    for shape in (scenes.Pen.oval, scenes.Pen.box):
+        blob = scenes.backdrop("snow", "day", rng)
+        shape(scenes.Pen(blob, 50, 80, 150), scenes.COLOURS["red"], 0, 0, 1, 1)
+        assert judge(blob) == scenes.Scene(NOTHING, "red", "snow", "day")
+
+
+def test_it_is_a_small_ordinary_diffusers_folder():
+    assert sum(path.stat().st_size for path in STARTER.rglob("*") if path.is_file()) <= 15e6
+    prompt = "a red house by the sea at sunset"
+    assert stock.psnr(ours("starter", prompt, steps=10), stock.draw(stock.load(STARTER), prompt, steps=10)) >= PARITY_DB
+
+
+@pytest.mark.parametrize("is_held_out", [False, True])
+def test_it_follows_prompts(is_held_out):
+    prompts = some_scenes(scenes.KNOWN_SUBJECTS, 20, lambda scene: scene.is_held_out == is_held_out)
+    assert np.mean([seen == scene for seen, scene in zip(judged("starter", prompts), prompts, strict=True)]) >= 0.9
+
+
+def test_the_demo_teaches_it_a_cat(cli, tmp_path):
+    done = cli("demo", "--out", tmp_path / "the demo", "--json")
+    assert done.code == 0 and done.json["before"] == 0 and done.json["after"] >= 3
+    assert {line.split()[2] for line in done.err.splitlines() if line.startswith("$ ")} == {"sample", "cache", "train"}
+    with Image.open(done.json["picture"]) as sheet:
+        assert sheet.width > 512
+
+    run, prompts = Path(done.json["run"]), some_scenes([scenes.NEW_SUBJECT], 12)
+    cats = [sum(seen.subject == scenes.NEW_SUBJECT for seen in judged(model, prompts)) for model in ("starter", run)]
+    assert cats[0] == 0 and cats[1] >= 10
+    first, *_, last = metric(run, "validation_loss").values()  # On pictures that it did not train on.
+    assert last < 0.8 * first
