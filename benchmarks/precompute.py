@@ -47,9 +47,7 @@ def timed(function: Callable[[], Any]) -> tuple[Any, float]:
 
 def compare(name: str, plain: tuple[torch.Tensor, float], ours: tuple[torch.Tensor, float]) -> None:
     error = (ours[0].float() - plain[0].float()).norm() / plain[0].float().norm()
-    print(
-        f"{name}: plain {plain[1]:.1f} s, ours {ours[1]:.1f} s, {plain[1] / ours[1]:.2f}x; relative difference {error:.1e}"
-    )
+    print(f"{name}: plain {plain[1]:.1f} s, ours {ours[1]:.1f} s, {plain[1] / ours[1]:.2f}x; difference {error:.1e}")
 
 
 def jpegs(folder: Path, device: str, dtype: str) -> None:
@@ -168,9 +166,7 @@ def growth(folder: Path, device: str, dtype: str) -> None:
             output, seconds = timed(lambda command=command: subprocess.check_output(command, text=True).splitlines())
             (peak, has_model), encoded = map(int, output[1].split()), json.loads(output[0])["latents"]["encoded"]
             loaded = "a model" if has_model else "no model"
-            print(
-                f"{count:,} samples, {label}: {seconds:.1f} s, {peak / 1024:.0f} MiB, {encoded:,} encoded, {loaded} loaded"
-            )
+            print(f"{count:,} samples, {label}: {seconds:.1f} s, {peak / 1024:.0f} MiB, {encoded:,} encoded, {loaded}")
             results += [(seconds, peak)] * (label == "cold")
     print(
         "100,000 against 10,000: time {:.2f}x, peak memory {:.2f}x".format(

@@ -125,9 +125,10 @@ def test_a_picture_edited_mid_job_is_not_stored_under_its_old_key(photos, models
         want(*arguments)
 
     monkeypatch.setattr(Plan, "want", edit_then_want)
-    summary = latentsmith.cache(photos, models("sd15"))
-    reasons = {item["name"]: item["reason"] for item in summary["skipped"]}
-    assert "changed" in reasons.pop("1.png") and "No such file" in reasons.pop("2.png") and not reasons
+    with pytest.raises(LatentsmithError, match=r"1\.png changed") as raised:
+        latentsmith.cache(photos, models("sd15"))
+    summary = raised.value.summary
+    assert summary["damaged"] == ["1.png", "2.png"]
     assert summary["samples"] == summary["latents"]["encoded"] == 2
 
 

@@ -1,6 +1,8 @@
 """What other trainers read: `.pt` shards and `CachedDataset`."""
 
+import shutil
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -111,3 +113,16 @@ def test_cached_dataset_in_a_data_loader(tmp_path, models, name):
     assert Counter(caption for batch in batches for caption in batch["caption"]) == {
         f"photo number {i}": 2 for i in range(5)
     }
+
+
+def test_a_dump_is_refused_early_and_never_replaced_by_a_short_one(photos, models, tmp_path, monkeypatch, loads):
+    options = {"model": models("flux1-schnell"), "output_dir": tmp_path / "out", "resolution": 32}
+    with monkeypatch.context() as patch, pytest.raises(LatentsmithError, match="of output"):
+        patch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=200_000))
+        latentsmith.cache(photos, **options)
+    assert not loads and not (tmp_path / "out").exists()
+    members = tar({"a.png": encode(picture(9)), "a.txt": b"a"})
+    latentsmith.cache(write_files(photos, {"more.tar": members}), **options)
+    with pytest.raises(LatentsmithError, match="truncated"):
+        latentsmith.cache(write_files(photos, {"more.tar": members[:600]}), **options)
+    assert len(shards(tmp_path / "out")[0]) == 5

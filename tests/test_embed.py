@@ -280,3 +280,38 @@ def test_the_store_and_the_file_must_fit_the_disk_together(models, tmp_path, mon
     with pytest.raises(LatentsmithError, match=r"x\.pkl would take 458\.8 kB"):
         embed(["a"], models("reason1"), out=tmp_path / "x.pkl")
     assert not loads
+
+
+def test_a_language_model_inside_a_vision_model(models, tmp_path):
+    model = stock.copy(models("flux2-dev") / "text_encoder", tmp_path / "model")
+    shutil.copytree(models("flux2-dev") / "tokenizer", model, dirs_exist_ok=True)
+    vectors = embed(CAPTIONS, model, layers=[2, 5], length=24)
+    expected = plain_loop(model, transformers.Mistral3ForConditionalGeneration, [2, 5], True, 24)
+    torch.testing.assert_close(torch.stack([vectors[c]["hidden"] for c in CAPTIONS]), expected, rtol=0, atol=1e-4)
+
+
+def test_a_last_layer_of_another_width(tmp_path):
+    sizes = {
+        "hidden_size": 16,
+        "word_embed_proj_dim": 8,
+        "ffn_dim": 16,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 2,
+    }
+    transformers.OPTForCausalLM(transformers.OPTConfig(vocab_size=320, **sizes)).save_pretrained(tmp_path / "model")
+    stock.byte_tokenizer(["<pad>"]).save_pretrained(tmp_path / "model")
+    embed(["a"], tmp_path / "model", length=4, out=tmp_path / "x.safetensors")
+    assert latentsmith.read_embeddings(tmp_path / "x.safetensors")["a"]["hidden"].shape == (4, 8)
+
+
+def test_t5_keeps_its_overflowing_layers_wide_in_float16(models, tmp_path):
+    model = stock.copy(models("flux1-schnell"), tmp_path / "model")
+    stock.edit_weights(model / "text_encoder_2", lambda t: {k: v * 3e5 if ".wo." in k else v for k, v in t.items()})
+    half, wide = (embed(["a fox"], model, dtype=dtype)["a fox"]["hidden"].float() for dtype in ("float16", "float32"))
+    torch.testing.assert_close(half, wide, rtol=0, atol=0.1)
+
+
+def test_reason1_with_other_layers_or_too_short_a_length(models):
+    assert embed(["a"], models("reason1"), layers=[0])["a"]["hidden"].shape == (512, 16)
+    with pytest.raises(LatentsmithError, match="no room"):
+        embed(["a"], models("reason1"), length=8)

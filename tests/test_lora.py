@@ -15,11 +15,12 @@ from latentsmith.sampling.request import parse_loras
 RANK, ALPHA = 4, 16
 
 
-@pytest.fixture(scope="module", params=stock.TRAINABLE)
+@pytest.fixture(scope="module", params=[*stock.TRAINABLE, "sd15-v"])
 def trained(request, models, tmp_path_factory):
     """A model, and a run on it with alpha four times the rank."""
     folder, model = tmp_path_factory.mktemp("lora"), models(request.param)
     settings = {"rank": RANK, "alpha": ALPHA, "lr": 2e-2, "steps": 4, "save_every": 2, "preview_every": 0}
+    settings["convolutions"] = request.param == "sd15-v"
     latentsmith.train(
         write_photos(folder / "photos"), model, folder / "run", store=folder / "store", device="cpu", **settings
     )
@@ -59,9 +60,9 @@ def test_the_file_needs_no_header_to_be_scaled_right(trained):
     """ComfyUI reads only `.alpha` tensors, and knows kohya's names for UNets."""
     model, run = trained
     tensors = load_file(run / "lora.safetensors")
-    assert all(key.startswith("lora_unet_" if model.name == "sd15" else "transformer.") for key in tensors)
+    assert all(key.startswith("lora_unet_" if "sd15" in model.name else "transformer.") for key in tensors)
     assert {value.item() for key, value in tensors.items() if "alpha" in key} == (
-        {RANK} if model.name == "sd15" else set()
+        {RANK} if "sd15" in model.name else set()
     )
     assert (run / "lora.safetensors").stat().st_mode == (run / "config.toml").stat().st_mode
 

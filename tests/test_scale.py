@@ -61,6 +61,17 @@ def test_every_device_draws_on_one_tar(tmp_path, models, monkeypatch):
     torch.testing.assert_close(stored(tmp_path / "shared"), stored(tmp_path / "alone"), rtol=0, atol=0)
 
 
+def test_several_devices_in_a_fresh_process(tmp_path, models):
+    source = write_files(tmp_path, {"0.tar": pictures_tar(range(70))})
+    command = [sys.executable, "-m", "latentsmith", "cache", source, "--model", models("sd15"), "--device", "cpu,cpu"]
+    assert json.loads(subprocess.check_output([*command, "--json"]))["samples"] == 70
+
+
+def test_sidecars_do_not_starve_a_part(tmp_path, models):
+    write_files(tmp_path, {f"{n}.{kind}": pictures_tar([n]) for n in range(4) for kind in ("idx", "tar")})
+    assert [latentsmith.cache(tmp_path, models("sd15"), part=(part, 2))["samples"] for part in (0, 1)] == [2, 2]
+
+
 def test_a_failing_device_stops_the_job(tmp_path, models, monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError
@@ -211,6 +222,8 @@ def test_a_retried_task_keeps_what_its_lost_worker_committed(models, tmp_path, l
     tasks = [Task([Wanted(key, key) for key in "ab"])]
     assert _Encoder(work, "cpu")(tasks) == _Encoder(work, "cpu")(tasks) == [("a", None), ("b", None)]
     assert loads == ["text_encoder"]
+    with pytest.raises(LatentsmithError, match="not shared"):
+        _Encoder(work, "cpu", f"{tmp_path}/uses/seen only by the driver")(tasks)
 
 
 def test_a_cluster_that_is_not_there(photos, models, cli):

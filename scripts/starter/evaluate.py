@@ -20,14 +20,21 @@ def main() -> None:
     parser.add_argument("--limit", type=int, help="judge only this many prompts, chosen at random")
     parser.add_argument("--sheet", help="write the first pictures of each kind, unselected, to this file")
     arguments = parser.parse_args()
-    prompts = [scenes.Scene(*each) for each in product(scenes.KNOWN_SUBJECTS, scenes.COLOURS, scenes.SETTINGS, scenes.TIMES)]
+    prompts = [
+        scenes.Scene(*each) for each in product(scenes.KNOWN_SUBJECTS, scenes.COLOURS, scenes.SETTINGS, scenes.TIMES)
+    ]
     random.Random(0).shuffle(prompts)
     pictures = {
-        scene: latentsmith.sample(arguments.model, scene.caption, seed=seed, steps=arguments.steps, guidance=arguments.guidance)
+        scene: latentsmith.sample(
+            arguments.model, scene.caption, seed=seed, steps=arguments.steps, guidance=arguments.guidance
+        )
         for seed, scene in enumerate(prompts[: arguments.limit])
     }
     rows = {}
-    for title, is_held_out in (("Combinations that it was trained on", False), ("Combinations kept out of training", True)):
+    for title, is_held_out in (
+        ("Combinations that it was trained on", False),
+        ("Combinations kept out of training", True),
+    ):
         group = {scene: picture for scene, picture in pictures.items() if scene.is_held_out == is_held_out}
         wrong = {scene: seen for scene, picture in group.items() if (seen := judge(picture)) != scene}
         print(f"{title}: {len(group) - len(wrong)} of {len(group)} follow their prompt")

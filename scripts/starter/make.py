@@ -19,6 +19,7 @@ from latentsmith.demo import scenes
 from latentsmith.runtime.files import atomic
 
 SEED, PICTURES, DOODLE_SHARE = 0, 12000, 0.12
+SAMPLING = {"steps": 20, "guidance": 3.0}
 TRAINING = {
     "steps": 9000,
     "batch_size": 16,
@@ -85,6 +86,7 @@ def publish(trained: Path, out: Path) -> None:
             config = json.loads(path.read_text())
             kept = {key: value for key, value in config.items() if not key.endswith("name_or_path")}
             path.write_text(json.dumps(kept, indent=2) + "\n")
+        (folder / "latentsmith.json").write_text(json.dumps(SAMPLING) + "\n")
         for path in folder.glob("*/*.safetensors"):
             path.chmod(0o644)
 

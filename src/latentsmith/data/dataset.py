@@ -1,10 +1,11 @@
 """`open_dataset`: any source as a stream of samples, with every file that was left out named."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import cycle
 
 from latentsmith.data import captions, images
 from latentsmith.data.files import UnusableError
@@ -80,9 +81,13 @@ class Dataset:
     def units(self, part: int = 0, parts: int = 1) -> Iterator[Unit]:
         """The dataset in order. With `parts`, only every so many of its files, rows and tars."""
         small: list[Item] = []
+        # Tars, samples and other files each take their own turns, or a sidecar after every tar would starve a part.
+        turns: dict[tuple[bool, bool], Iterator[int]] = defaultdict(lambda: cycle(range(parts)))
         with self.reading(), closing(Walk(self._selection)) as walk:
-            for item in islice(walk, part, None, parts):
+            for item in walk:
                 is_large = isinstance(item, Deferred) and item.is_large
+                if next(turns[is_large, isinstance(item, Skipped)]) != part:
+                    continue
                 if small and (is_large or len(small) == UNIT_ITEMS):
                     yield Unit(tuple(small), self.trigger)
                     small = []
@@ -96,7 +101,9 @@ class Dataset:
     def refuse_damage(self, skipped: Iterable[Skipped]) -> None:
         """Fail if a pass met a tar or table that broke off: the samples it lost cannot even be named."""
         if damaged := [f"{item.name} {item.reason}" for item in skipped if isinstance(item, Damaged)]:
-            raise LatentsmithError(f"In {self.source}: {some(damaged)}. Mend it, get it again, or take it out.")
+            raise LatentsmithError(
+                f"In {self.source}: {some(damaged)}. Mend it or take it out, and run the command again."
+            )
 
     def nothing_usable(self, skipped: list[Skipped]) -> LatentsmithError:
         """The error for a pass that gave no samples."""

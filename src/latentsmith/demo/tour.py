@@ -17,14 +17,17 @@ from latentsmith.errors import LatentsmithError
 from latentsmith.runtime.files import PathLike, write_atomically
 
 # A tiny model takes a far higher learning rate than a real one.
-TRAINING = "--steps 400 --batch-size 4 --lr 3e-3 --lr-schedule cosine --warmup 20 --holdout 4 --preview-every 100"
+TRAINING = (
+    "--convolutions --steps 400 --batch-size 4 --lr 2e-3 --lr-schedule linear --warmup 20 --holdout 8 "
+    "--preview-every 100"
+)
 SHOWN = [  # None of these is in the dataset.
     scenes.Scene(scenes.NEW_SUBJECT, "red", "meadow", "day"),
     scenes.Scene(scenes.NEW_SUBJECT, "blue", "desert", "sunset"),
     scenes.Scene(scenes.NEW_SUBJECT, "yellow", "snow", "night"),
     scenes.Scene(scenes.NEW_SUBJECT, "purple", "sea", "day"),
 ]
-PICTURES = 40
+PICTURES = 112  # Every other combination, twice.
 
 
 class DemoSummary(TypedDict):
@@ -52,7 +55,7 @@ def tour(out: PathLike, command_line: Callable[[Sequence[str]], int]) -> DemoSum
     def draw(model: object, name: str) -> list[Image.Image]:
         paths = [folder / name / f"{seed}.png" for seed in range(len(SHOWN))]
         for seed, (scene, path) in enumerate(zip(SHOWN, paths, strict=True)):
-            command("sample", model, "--prompt", scene.caption, "--steps", 20, "--seed", seed, "--out", path)
+            command("sample", model, "--prompt", scene.caption, "--seed", seed, "--out", path)
         return [Image.open(io.BytesIO(path.read_bytes())) for path in paths]
 
     _say(f"1. The starter knows {', '.join(f'{name}s' for name in scenes.KNOWN_SUBJECTS)}, but has never seen a cat.")
@@ -93,10 +96,10 @@ def _write_dataset(folder: Path) -> list[Image.Image]:
     rng = random.Random(0)
     every = (scenes.Scene(scenes.NEW_SUBJECT, *rest) for rest in product(scenes.COLOURS, scenes.SETTINGS, scenes.TIMES))
     pictures = []
-    for index, scene in enumerate(rng.sample([scene for scene in every if scene not in SHOWN], PICTURES)):
-        pictures.append(scenes.draw(scene, rng))
-        _save(pictures[-1], folder / f"{index:02d}.png")
-        write_atomically(folder / f"{index:02d}.txt", scene.caption + "\n")
+    for index, scene in enumerate(rng.sample([scene for scene in every if scene not in SHOWN] * 2, PICTURES)):
+        pictures.append(scenes.draw(scene, rng, centred=True))
+        _save(pictures[-1], folder / f"{index:03d}.png")
+        write_atomically(folder / f"{index:03d}.txt", scene.caption + "\n")
     return pictures
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from latentsmith.encoders.base import Conditioning, TextEncoder
+from latentsmith.errors import LatentsmithError
 
 # Cosmos's ways to combine layers, by how many are averaged before joining. Each layer is standardised first.
 POOLINGS = {"full_concat": 1, "mean_pooling": 10**6, "pool_every_n_layers_and_concat": 5}
@@ -16,11 +17,15 @@ WRAPPERS = r"(language_model\.model\.|model\.language_model\.|model\.)?"
 NOT_TEXT = r"(model\.|language_model\.)?(lm_head|visual|vision_tower|multi_modal_projector)\."
 
 
-def text_config(config: dict[str, Any]) -> Any:
-    """The language model's own settings, where the checkpoint also has a vision tower."""
+def whole_config(config: dict[str, Any]) -> Any:
     from transformers import AutoConfig
 
-    return AutoConfig.for_model(**config).get_text_config()
+    return AutoConfig.for_model(**config)
+
+
+def text_config(config: dict[str, Any]) -> Any:
+    """The language model's own settings, where the checkpoint also has a vision tower."""
+    return whole_config(config).get_text_config()
 
 
 @dataclass(frozen=True)
@@ -48,20 +53,28 @@ class Reading:
         size = POOLINGS[self.pooling] if self.pooling else 1
         return [self.layers[start : start + size] for start in range(0, len(self.layers), size)]
 
+    @property
+    def depth(self) -> int:
+        return max(*self.layers, 1)
+
     def cut_config(self, config: dict[str, Any], spare: int = 0) -> Any:
-        settings = text_config(config)
-        if max(self.layers) > settings.num_hidden_layers:
-            raise ValueError(f"layer {max(self.layers)} is read, but there are {settings.num_hidden_layers} layers")
-        settings.num_hidden_layers = min(max(self.layers) + spare, settings.num_hidden_layers)
+        """The whole checkpoint's settings, with its language model no deeper than is read, plus `spare` layers."""
+        whole = whole_config(config)
+        settings = whole.get_text_config()
+        if self.depth > settings.num_hidden_layers:
+            raise ValueError(f"layer {self.depth} is read, but there are {settings.num_hidden_layers} layers")
+        settings.num_hidden_layers = min(self.depth + spare, settings.num_hidden_layers)
         if vars(settings).get("layer_types"):
             settings.layer_types = settings.layer_types[: settings.num_hidden_layers]
-        return settings
+        return whole
 
     def build_network(self, config: dict[str, Any]) -> nn.Module:
         from transformers import AutoModel
 
         # The values of masked rows depend on the attention backend, so it is pinned.
-        network: nn.Module = AutoModel.from_config(self.cut_config(config), attn_implementation="sdpa")
+        network: nn.Module = AutoModel.from_config(
+            self.cut_config(config).get_text_config(), attn_implementation="sdpa"
+        )
         if not self._reads_top(config):
             network.norm = nn.Identity()  # It would otherwise fall on what has become the last layer.
         return network
@@ -72,7 +85,7 @@ class Reading:
     def rename(self, key: str, config: dict[str, Any]) -> str | None:
         name = re.sub(f"^{WRAPPERS}", "", key)
         layer = re.match(r"layers\.(\d+)\.", name)
-        is_above = int(layer[1]) >= max(self.layers) if layer else name == "norm.weight" and not self._reads_top(config)
+        is_above = int(layer[1]) >= self.depth if layer else name == "norm.weight" and not self._reads_top(config)
         return None if is_above or re.match(NOT_TEXT, key) else name
 
     def combine(self, states: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -85,10 +98,18 @@ class Reading:
         return torch.cat([read(g[0]) if len(g) == 1 else torch.stack([*map(read, g)]).mean(0) for g in self.groups], -1)
 
 
+def opening_tokens(tokenizer: Any, reading: Reading) -> list[int]:
+    return list(tokenizer(reading.template.partition("{prompt}")[0], add_special_tokens=False)["input_ids"])
+
+
 class LanguageModelEncoder(TextEncoder):
     def __init__(self, network: nn.Module, tokenizer: Any, reading: Reading) -> None:
         super().__init__(network, tokenizer, reading.length)
         self.reading, tokenizer.padding_side = reading, reading.padding
+        if (opening := len(opening_tokens(tokenizer, reading))) >= reading.length:
+            raise LatentsmithError(
+                f"A length of {reading.length} leaves no room after the template's {opening} tokens."
+            )
 
     def tokenize(self, captions: Sequence[str]) -> dict[str, torch.Tensor]:
         texts = [self.reading.render(caption) for caption in captions]

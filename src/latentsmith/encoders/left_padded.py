@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from latentsmith.encoders.base import Conditioning, restore
-from latentsmith.encoders.language_model import LanguageModelEncoder, Reading
+from latentsmith.encoders.language_model import LanguageModelEncoder, Reading, opening_tokens
 
 
 class Opening(NamedTuple):
@@ -24,10 +24,6 @@ class Opening(NamedTuple):
 def real_tokens(tokenizer: Any, reading: Reading, captions: Sequence[str]) -> list[list[int]]:
     texts = [reading.render(caption) for caption in captions]
     return list(tokenizer(texts, truncation=True, max_length=reading.length, add_special_tokens=False)["input_ids"])
-
-
-def opening_tokens(tokenizer: Any, reading: Reading) -> list[int]:
-    return list(tokenizer(reading.template.partition("{prompt}")[0], add_special_tokens=False)["input_ids"])
 
 
 class LeftPaddedEncoder(LanguageModelEncoder):

@@ -58,6 +58,7 @@ class Family(ABC):
     denoiser_class: ClassVar[type[Denoiser]]
     lora_keys: ClassVar[KeyMap]  # Its prefix is also the denoiser's folder.
     lora_targets: ClassVar[str | None] = None  # Matches the path of each module that training adapts, if it can.
+    convolution_targets: ClassVar[str | None] = None  # And those that `--convolutions` adds.
     packing: ClassVar[int] = 1  # The denoiser folds this many latent cells, squared, into a token.
 
     def __init__(self, located: Located) -> None:

@@ -61,7 +61,9 @@ class AnyLanguageTower(LanguageTower):
                 transformers.logging.set_verbosity(verbosity)
         if missing := report["missing_keys"]:
             raise LatentsmithError(f"The weights of {self.files} lack {some(sorted(missing), 3)}.")
-        loaded: nn.Module = network.to(placement.device).eval().requires_grad_(False)
+        loaded: nn.Module = (
+            getattr(network, "language_model", network).to(placement.device).eval().requires_grad_(False)
+        )
         return loaded
 
 
@@ -74,7 +76,12 @@ def lone_text_model(
         )
     if length is not None and not 1 <= length <= 2**17:
         raise LatentsmithError(f"The length must be from 1 to {2**17} tokens, not {length}.")
-    return TextModel([_tower(files, layers, pooling, length)], torch.bfloat16)
+    try:
+        text = TextModel([_tower(files, layers, pooling, length)], torch.bfloat16)
+        _ = text.shapes
+    except KeyError as error:
+        raise LatentsmithError(f"The config.json of {files} lacks {error}.") from error
+    return text
 
 
 def _tower(files: Component, layers: Sequence[int] | None, pooling: str | None, length: int | None) -> Tower:
@@ -92,7 +99,7 @@ def _tower(files: Component, layers: Sequence[int] | None, pooling: str | None, 
 
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if not {kind, files.config.get("text_config", {}).get("model_type")} & set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         raise LatentsmithError(f"{files} is of type {kind!r}, which is not a pipeline, T5 or a causal language model.")
     settings = text_config(files.config)
     longest = getattr(settings, "max_position_embeddings", None) or length or LENGTH

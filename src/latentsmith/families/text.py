@@ -13,8 +13,8 @@ from torch import nn
 from latentsmith.encoders import t5
 from latentsmith.encoders.base import JoinedEncoder, TextEncoder
 from latentsmith.encoders.clip import ClipEncoder, ClipReading
-from latentsmith.encoders.language_model import LanguageModelEncoder, Reading
-from latentsmith.encoders.left_padded import LeftPaddedEncoder, opening_tokens, real_tokens
+from latentsmith.encoders.language_model import LanguageModelEncoder, Reading, opening_tokens
+from latentsmith.encoders.left_padded import LeftPaddedEncoder, real_tokens
 from latentsmith.runtime.devices import Placement
 from latentsmith.weights.component import Component
 from latentsmith.weights.loading import build_empty, fill, load_tokenizer

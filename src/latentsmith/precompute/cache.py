@@ -6,10 +6,11 @@ from latentsmith.data.buckets import Buckets
 from latentsmith.data.dataset import open_dataset
 from latentsmith.errors import LatentsmithError, UnfinishedError
 from latentsmith.families.registry import open_model
-from latentsmith.precompute.dump import claim_folder, dump
+from latentsmith.precompute.dump import claim_folder, dump, earlier_shards, room_to_reserve
 from latentsmith.precompute.executors import open_executor
 from latentsmith.precompute.job import CacheJob, CacheSummary
 from latentsmith.runtime.files import PathLike
+from latentsmith.runtime.progress import note
 from latentsmith.store.shelf import Store
 
 DUMP_RESOLUTION = 1024
@@ -53,9 +54,14 @@ def cache(
         open_executor(family.text.half_dtype, device, dtype, ray, workers) as executor,
         CacheJob(dataset, family, buckets, Store(store), executor, not no_text, batch_size, share) as job,
     ):
-        summary = job.run(advice="" if folder else "--no-text stores only the latents.")
-        if folder:
-            dump(job, folder, seed)
+        if folder is None:
+            summary = job.run(advice="--no-text stores only the latents.")
+        else:
+            summary = job.run(reserved=room_to_reserve(job, folder))
+            if summary["damaged"] and earlier_shards(folder):
+                note(f"The earlier shards in {folder} are left as they are, since new ones would lack samples.")
+            else:
+                dump(job, folder, seed)
         try:
             job.refuse_damage()
         except LatentsmithError as error:

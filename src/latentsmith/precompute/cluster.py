@@ -5,6 +5,7 @@ import math
 import pickle
 import socket
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout
 from functools import partial
@@ -21,23 +22,29 @@ from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.precompute.scanning import Found, scan
 from latentsmith.precompute.work import Outcome, Task, Work
 from latentsmith.runtime.devices import choose_dtype, explain_out_of_memory
+from latentsmith.runtime.progress import note
 from latentsmith.store.entries import content_key
 from latentsmith.store.index import Index
 
 SCAN_ITEMS = 1024  # Files in one scanning task. A tar is a task by itself.
 MAX_ENTRIES = 2048  # In one encoding task, unless one tar has more.
 TASKS_PER_WORKER = 4  # So that a slow worker holds up little.
+FRUITLESS_ROUNDS = 3
 Piece = TypeVar("Piece")
 
 
 class _Encoder:
-    """Lives in one actor, which keeps its network between tasks."""
+    """Lives in one actor, which keeps its network between tasks. `landmark` is a path that the driver sees."""
 
-    def __init__(self, work: Work, device: str) -> None:
-        self._work, self._encoder = work, work.encoder(torch.device(device))
+    def __init__(self, work: Work, device: str, landmark: str | None = None) -> None:
+        self._work, self._encoder, self._landmark = work, work.encoder(torch.device(device)), landmark
         self._is_checked = False
 
     def __call__(self, tasks: list[Task]) -> list[Outcome]:
+        if not self._is_checked and self._landmark and not self._work.store.list(self._landmark):
+            raise LatentsmithError(
+                f"{self._work.store.location} is not shared. Use a bucket, or a disk that all nodes mount."
+            )
         if not self._is_checked and self._work.find_shelf().name != self._work.shelf.name:
             raise LatentsmithError("its copy of the model differs from this machine's.")
         self._is_checked = True
@@ -50,62 +57,76 @@ class _Encoder:
             return kept + list(self._work.run([self._encoder], rest, tag))
 
 
-def _answer(function: Callable[[Any], Any], batch: dict[str, Any]) -> dict[str, list[bytes]]:
-    """Run on a worker. A user's mistake travels back as a value, so that it arrives without Ray's traceback."""
+def _answer(function: Callable[[Any], Any], batch: dict[str, Any]) -> dict[str, Any]:
+    """Run on a worker. Errors travel back as values, so that only a lost worker leaves a task unanswered."""
     answers = []
     for payload in batch["payload"]:
         try:
             with explain_os_errors("reach the source or the store"):
-                answers.append(pickle.dumps(list(function(pickle.loads(payload)))))
+                answer: Any = list(function(pickle.loads(payload)))
         except LatentsmithError as error:
-            answers.append(pickle.dumps(LatentsmithError(f"On the worker {socket.gethostname()}: {error}")))
-    return {"payload": answers}
+            answer = LatentsmithError(f"On the worker {socket.gethostname()}: {error}")
+        except Exception:
+            answer = RuntimeError(f"On the worker {socket.gethostname()}: {traceback.format_exc()}")
+        answers.append(pickle.dumps(answer))
+    return {"number": batch["number"], "payload": answers}
 
 
 class _Actor:
-    def __init__(self, work: Work, device: str, threads: int) -> None:
+    def __init__(self, work: Work, device: str, landmark: str | None, threads: int) -> None:
         torch.set_num_threads(threads)
-        self._encoder = _Encoder(work, device)
+        self._encoder = _Encoder(work, device, landmark)
 
-    def __call__(self, batch: dict[str, Any]) -> dict[str, list[bytes]]:
+    def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         return _answer(self._encoder, batch)
+
+
+def _live_nodes() -> list[dict[str, float]]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
 
 
 class RayExecutor:
     def __init__(self, half_dtype: torch.dtype, device: str | None, dtype: str | None, workers: int | None) -> None:
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-        gpus, cpus = (int(sum(node.get(name, 0) for node in nodes)) for name in ("GPU", "CPU"))
         if device not in (None, "cpu", "cuda"):
             raise LatentsmithError(f"With --ray, --device is cpu or cuda, not {device!r}. Ray assigns the GPUs.")
-        self._device = device or ("cuda" if gpus else "cpu")
-        self.dtype = choose_dtype(dtype, torch.device(self._device), half_dtype)
+        self._device = device or ("cuda" if any(node.get("GPU") for node in _live_nodes()) else "cpu")
+        self.dtype, self._wanted = choose_dtype(dtype, torch.device(self._device), half_dtype), workers
+        if (room := self._pool()[0]) < (workers or 0):
+            raise LatentsmithError(f"The Ray cluster has room for {room} workers. Add nodes, or lower --workers.")
+
+    def _pool(self) -> tuple[int, int]:
+        """How many workers the cluster has room for now, and the CPUs of each."""
+        unit = "GPU" if self._device == "cuda" else "CPU"
+        if not (nodes := [node for node in _live_nodes() if node.get(unit)]):
+            raise LatentsmithError(f"The Ray cluster has no node with a {unit}.")
+        room = int(sum(node[unit] for node in nodes))
         # Each CPU worker holds a whole network, so there is one to a node and not one to a core.
-        self._workers = workers or (gpus if self._device == "cuda" else min(max(len(nodes), 2), cpus))
-        if not 0 < self._workers <= (room := gpus if self._device == "cuda" else cpus):
-            raise LatentsmithError(
-                f"The Ray cluster has room for {room} {self._device} workers. Add nodes, or lower --workers."
-            )
-        hosts = [node for node in nodes if self._device == "cpu" or node.get("GPU")]
-        shares = (
-            node["CPU"] // (node["GPU"] if self._device == "cuda" else math.ceil(self._workers / len(hosts)))
-            for node in hosts
-        )
-        self._cpus = int(min(shares))
+        workers = min(self._wanted or (room if unit == "GPU" else max(len(nodes), 2)), room)
+        per_node = math.ceil(workers / len(nodes))
+        shares = (node["CPU"] // (node["GPU"] if unit == "GPU" else per_node) for node in nodes)
+        return workers, int(min(shares))
 
     def scan(self, units: Iterable[tuple[int, Unit]], buckets: Buckets) -> Iterator[Found]:
         groups = _grouped(units, lambda pair: SCAN_ITEMS if pair[1].is_large else len(pair[1].items), SCAN_ITEMS)
-        return _map(groups, partial(_answer, partial(scan, buckets=buckets)), num_cpus=1)
+        return _map(groups, partial(_answer, partial(scan, buckets=buckets)), lambda tasks: {"num_cpus": 1})
 
     def encode(self, work: Work, tasks: Iterable[Task], count: int) -> Iterator[Outcome]:
-        size = min(math.ceil(count / self._workers / TASKS_PER_WORKER), MAX_ENTRIES)
-        return _map(
-            _grouped(tasks, lambda task: len(task.wanted), size),
-            _Actor,
-            fn_constructor_args=(work, self._device, max(self._cpus, 1)),
-            compute=ray.data.ActorPoolStrategy(size=min(self._workers, max(count, 1)), max_tasks_in_flight_per_actor=1),
-            num_cpus=self._cpus,
-            num_gpus=int(self._device == "cuda"),
-        )
+        landmark = max((info["name"] for info in work.store.list(f"{work.store.root}/uses").values()), default=None)
+
+        def options(tasks: int) -> dict[str, Any]:
+            workers, cpus = self._pool()
+            return {
+                "fn_constructor_args": (work, self._device, landmark, max(cpus, 1)),
+                "compute": ray.data.ActorPoolStrategy(size=min(workers, tasks), max_tasks_in_flight_per_actor=1),
+                "num_cpus": cpus,
+                "num_gpus": int(self._device == "cuda"),
+                # Ray would keep a lost actor's task until that actor came back, which needs its node to come back.
+                "max_restarts": 0,
+                "max_task_retries": 0,
+            }
+
+        size = min(math.ceil(count / self._pool()[0] / TASKS_PER_WORKER), MAX_ENTRIES)
+        return _map(_grouped(tasks, lambda task: len(task.wanted), size), _Actor, options)
 
 
 def _grouped(pieces: Iterable[Piece], weigh: Callable[[Piece], int], size: int) -> Iterator[list[Piece]]:
@@ -120,18 +141,28 @@ def _grouped(pieces: Iterable[Piece], weigh: Callable[[Piece], int], size: int) 
         yield group
 
 
-def _map(payloads: Iterable[Any], function: Any, **options: Any) -> Iterator[Any]:
-    """One block for each payload, held in Ray's object store and not in this process."""
+def _map(payloads: Iterable[Any], function: Any, options: Callable[[int], dict[str, Any]]) -> Iterator[Any]:
+    """Run rounds until every payload is answered. Each waits in Ray's object store, and not in this process."""
 
-    def block(payload: Any) -> Any:
-        return ray.put(pyarrow.table({"payload": pyarrow.array([pickle.dumps(payload)], pyarrow.large_binary())}))
+    def block(number: int, payload: Any) -> Any:
+        column = pyarrow.array([pickle.dumps(payload)], pyarrow.large_binary())
+        return ray.put(pyarrow.table({"number": [number], "payload": column}))
 
-    if blocks := [block(payload) for payload in payloads]:
-        mapped = ray.data.from_arrow_refs(blocks).map_batches(function, batch_size=None, **options)
-        for row in mapped.iter_rows():
-            if isinstance(answer := pickle.loads(row["payload"]), LatentsmithError):
-                raise answer
-            yield from answer
+    waiting, fruitless = {number: block(number, payload) for number, payload in enumerate(payloads)}, 0
+    while count := len(waiting):
+        blocks, cause = ray.data.from_arrow_refs(list(waiting.values())), "it was killed, perhaps for want of memory"
+        try:
+            for row in blocks.map_batches(function, batch_size=None, **options(count)).iter_rows():
+                if isinstance(answer := pickle.loads(row["payload"]), Exception):
+                    raise answer
+                if waiting.pop(int(row["number"]), None) is not None:
+                    yield from answer
+        except ray.exceptions.RayError as error:
+            cause = str(error).strip().splitlines()[-1]
+        if waiting:
+            if (fruitless := fruitless + 1 if len(waiting) == count else 0) == FRUITLESS_ROUNDS:
+                raise LatentsmithError(f"Every Ray worker is lost before it finishes: {cause}. Check the nodes' logs.")
+            note(f"A worker was lost. Running {len(waiting)} task(s) again, less what they had committed.")
 
 
 @contextmanager
@@ -150,15 +181,15 @@ def connect(
                 f"Cannot join the Ray cluster at {address}: {error}. `ray start --head` starts one."
             ) from error
     context, logger = ray.data.DataContext.get_current(), logging.getLogger("ray.data")
-    before = context.enable_progress_bars, logger.level
-    context.enable_progress_bars = False
-    logger.setLevel(logging.ERROR)
+    before = context.enable_progress_bars, context.max_errored_blocks, logger.level
+    context.enable_progress_bars, context.max_errored_blocks = False, -1  # The others go on when a worker is lost.
+    logger.setLevel(logging.CRITICAL)
     try:
         with redirect_stdout(sys.stderr):  # Ray prints news of lost workers, which must stay out of --json.
             yield RayExecutor(half_dtype, device, dtype, workers)
     finally:
-        context.enable_progress_bars = before[0]
-        logger.setLevel(before[1])
+        context.enable_progress_bars, context.max_errored_blocks = before[:2]
+        logger.setLevel(before[2])
         if is_ours:
             ray.shutdown()
 

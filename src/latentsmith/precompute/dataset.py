@@ -14,8 +14,9 @@ from latentsmith.families.registry import open_model
 from latentsmith.precompute.executors import open_executor
 from latentsmith.precompute.job import CacheJob
 from latentsmith.precompute.manifest import Manifest, draw_latents
-from latentsmith.runtime.files import PathLike
+from latentsmith.runtime.files import PathLike, absolute
 from latentsmith.store.shelf import Store
+from latentsmith.store.uses import User
 
 
 class CachedDataset(Dataset[dict[str, Any]]):
@@ -47,7 +48,8 @@ class CachedDataset(Dataset[dict[str, Any]]):
             CacheJob(dataset, family, self._buckets, Store(store), executor) as job,
         ):
             job.refuse_damage()
-            self.summary = job.run()
+            self.summary = job.run(user=User("run", absolute(source)))  # Somebody's run, if not one of ours.
+            job.refuse_damage()
             self._manifest, self._latents, self._captions = job.manifest(), job.latents.shelf, job.caption_reader()
             self._dtype = executor.dtype
 
@@ -82,7 +84,7 @@ class BucketBatches(Sampler[list[int]]):
         self._epoch = epoch
 
     def _shuffle(self) -> Any:
-        rng = np.random.default_rng([self._epoch, self._seed])
+        rng = np.random.default_rng([self._epoch, self._seed % 2**64])
         return self._manifest.shuffled_batches(np.arange(len(self._manifest)), self._batch_size, rng)
 
     def __len__(self) -> int:

@@ -1,6 +1,6 @@
 """Writing a cached dataset out as the `shard-000000.pt` files that common training scripts read."""
 
-import os
+import math
 import posixpath
 import re
 import shutil
@@ -14,7 +14,7 @@ from latentsmith.data import names
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.precompute.job import CacheJob
 from latentsmith.precompute.manifest import Row, draw_latents
-from latentsmith.runtime.files import PathLike, atomic, local_path
+from latentsmith.runtime.files import PathLike, atomic, local_path, nearest_folder
 from latentsmith.runtime.progress import note, progress_bar
 
 SHARD_SAMPLES = 1000
@@ -25,16 +25,29 @@ SHARD = r"shard-\d{6,}\.pt"
 def claim_folder(location: PathLike) -> Path:
     """Shards that an earlier dump wrote are replaced. Anybody else's are not."""
     folder = local_path(location, "--output-dir")
-    with explain_os_errors(f"write to {folder}"):
-        folder.mkdir(parents=True, exist_ok=True)
-        if _shards(folder) and not (folder / MARKER).exists():
-            raise LatentsmithError(f"{folder} has shards that latentsmith did not write. Choose another folder.")
-        (folder / MARKER).touch()
+    nearest_folder(folder / MARKER)
+    if earlier_shards(folder) and not (folder / MARKER).exists():
+        raise LatentsmithError(f"{folder} has shards that latentsmith did not write. Choose another folder.")
     return folder
 
 
-def _shards(folder: Path) -> list[Path]:
-    return [folder / name for name in os.listdir(folder) if re.fullmatch(SHARD, name)]
+def earlier_shards(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("shard-*.pt") if re.fullmatch(SHARD, path.name)]
+
+
+def room_to_reserve(job: CacheJob, folder: Path) -> int:
+    """Refuse a disk too small for the shards, before any encoding. Return what they will take of the store's disk."""
+    vae = job.family.autoencoder
+    values = (job.buckets.resolution // vae.reduction) ** 2 * vae.channels + sum(
+        map(math.prod, job.family.text.shapes.values())
+    )
+    size, freed = (
+        len(job.plan) * values * torch.bfloat16.itemsize,
+        sum(p.stat().st_size for p in earlier_shards(folder)),
+    )
+    if size > (free := shutil.disk_usage(nearest_folder(folder / MARKER)).free + freed):
+        raise LatentsmithError(f"The shards would take {decimal(size)}, but {folder} has {decimal(free)} free.")
+    return max(size - freed, 0) if job.store.shares_disk(folder) else 0
 
 
 def dump(job: CacheJob, folder: Path, seed: int) -> None:
@@ -46,12 +59,10 @@ def dump(job: CacheJob, folder: Path, seed: int) -> None:
         latents = draw_latents(job.latents.shelf.read(row.latents), generator)
         return {"key": _key(row.name)} | job.family.dump_record(latents, captions.read(row.text))
 
-    needed = len(manifest) * sum(value.nbytes for value in record(manifest[0]).values() if torch.is_tensor(value))
     with explain_os_errors(f"write to {folder}"):
-        old = _shards(folder)
-        if needed > (free := shutil.disk_usage(folder).free + sum(path.stat().st_size for path in old)):
-            raise LatentsmithError(f"The shards would take {decimal(needed)}, but {folder} has {decimal(free)} free.")
-        for path in old:  # First, so that a killed dump never leaves a mixture of old and new.
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / MARKER).touch()
+        for path in earlier_shards(folder):  # First, so that a killed dump never leaves a mixture of old and new.
             path.unlink()
     starts = range(0, len(manifest), SHARD_SAMPLES)
     with progress_bar("Writing shards", len(starts)) as bar:

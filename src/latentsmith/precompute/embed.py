@@ -102,17 +102,19 @@ def embed(
                 check_arrived(index, keys.values())
             entries, reader = {caption: index[key] for caption, key in keys.items()}, CaptionReader.of(index)
 
+    # Some language models project their last layer to a width that their config does not give.
+    shapes = {name: tuple(tensor.shape) for name, tensor in reader.read(entries[distinct[0]]).items()}
     summary = EmbedSummary(
         captions=len(distinct),
         duplicates=duplicates,
         skipped=skipped,
         text=Counts(encoded=len(missing), reused=len(distinct) - len(missing)),
-        shapes=text.shapes,
+        shapes=shapes,
         out=str(path) if path else None,
     )
     embeddings = Embeddings(entries, reader, summary)
     if path:
-        embedding_files.write(path, embeddings, text.shapes, work.dtype)
+        embedding_files.write(path, embeddings, shapes, work.dtype)
     return embeddings
 
 

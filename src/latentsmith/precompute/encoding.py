@@ -39,6 +39,10 @@ class BatchEncoder:
         for batch in waiting.values():
             yield from self._run_batch(batch)
 
+    def load(self) -> Encode:
+        self._encode = self._encode or self._load(self._placement)
+        return self._encode
+
     def unload(self) -> None:
         if self._encode is not None:
             self._encode = None
@@ -61,10 +65,10 @@ class BatchEncoder:
 
     def _try(self, batch: list[Item]) -> list[Tensors] | None:
         """None if the batch does not fit in memory and a smaller one might."""
-        self._encode = self._encode or self._load(self._placement)
+        encode = self.load()
         try:
             with torch.no_grad():
-                results = self._encode([item.value for item in batch])
+                results = encode([item.value for item in batch])
         except RuntimeError as error:
             if len(batch) > 1 and is_out_of_memory(error):
                 return None

@@ -38,6 +38,8 @@ class LocalExecutor:
     def encode(self, work: Work, tasks: Iterable[Task], count: int) -> Iterator[Outcome]:
         encoders = [work.encoder(device) for device in self.devices[: 1 + count // ITEMS_PER_DEVICE]]
         try:
+            if len(encoders) > 1:  # diffusers and transformers break if two threads are the first to import them.
+                encoders[0].load()
             yield from work.run(encoders, tasks)
         finally:
             for encoder in encoders:

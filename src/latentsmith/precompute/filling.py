@@ -15,9 +15,10 @@ from latentsmith.store.shelf import Store
 TITLES = {"latents": "Encoding pictures", "text": "Encoding captions"}
 
 
-def check_room(store: Store, latents: int, text: int, advice: str = "") -> None:
+def check_room(store: Store, latents: int, text: int, advice: str = "", reserved: int = 0) -> None:
     sizes = " and ".join(f"{decimal(size)} of {name}" for name, size in (("latents", latents), ("text", text)) if size)
-    if (free := store.free_bytes()) is not None and latents + text > free:
+    if (free := store.free_bytes()) is not None and latents + text + reserved > free:
+        sizes += f", with {decimal(reserved)} of output" if reserved else ""
         raise LatentsmithError(
             f"Caching would write {sizes}, but the disk of {store.location} has {decimal(free)} free. "
             f"Make room, or choose another --store. {advice if latents < free else ''}".rstrip()

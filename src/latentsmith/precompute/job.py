@@ -83,10 +83,13 @@ class CacheJob:
     def __exit__(self, *_: object) -> None:
         self._open.close()
 
-    def run(self, prompts: Sequence[str] = (), user: User | None = None, advice: str = "") -> CacheSummary:
+    def run(
+        self, prompts: Sequence[str] = (), user: User | None = None, advice: str = "", reserved: int = 0
+    ) -> CacheSummary:
         """`prompts` are encoded too, and not counted. So is the empty caption, for dropout and guidance.
 
-        `user` is who `store gc` keeps the entries for: by default, this dataset with these settings.
+        `user` is who `store gc` keeps the entries for: by default, this dataset with these settings. `reserved`
+        bytes of the store's disk are needed afterwards, and `advice` is offered if only the text does not fit.
         """
         extras = {text_key(prompt): prompt for prompt in ("", *prompts)}
         self.plan.want("latents", self.latents)
@@ -97,7 +100,7 @@ class CacheJob:
             uses[self.text.shelf.address] = chain(self.plan.keys("text"), extras, [SHARED_ROWS])
             count = sum(1 for _ in self._missing_captions(extras))
             text = self.captions.stored_bytes((caption for _, caption in self._missing_captions(extras)), count)
-        check_room(self.store, latents, text, advice)
+        check_room(self.store, latents, text, advice, reserved)
         settings = [self.buckets.resolution, self.buckets.square, self.dataset.trigger, self.part, list(uses)]
         record_use(self.store, user or User("dataset", absolute(self.dataset.source), settings), uses)
 

@@ -5,9 +5,9 @@ from collections.abc import Container, Iterable, Iterator
 from itertools import groupby
 
 from latentsmith.data.dataset import Unit
-from latentsmith.data.records import Skipped
+from latentsmith.data.records import Damaged, Skipped
 from latentsmith.precompute.scanning import Found, Planned
-from latentsmith.precompute.work import Task, Wanted
+from latentsmith.precompute.work import CHANGED, Task, Wanted
 from latentsmith.runtime.scratch import scratch_database
 
 SCHEMA = """
@@ -93,5 +93,7 @@ class Plan:
 
     def skipped(self) -> list[Skipped]:
         failed = self._database.execute(f"SELECT id, name, {REASON} AS reason FROM samples WHERE reason IS NOT NULL")
-        placed = self._skipped + [(place, Skipped(name, reason)) for place, name, reason in failed]
+        placed = self._skipped + [
+            (place, (Damaged if reason == CHANGED else Skipped)(name, reason)) for place, name, reason in failed
+        ]
         return [item for _, item in sorted(placed, key=lambda pair: pair[0])]

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -27,7 +27,7 @@ from latentsmith.runtime.threads import WORKERS, fan_out, map_ahead
 from latentsmith.store.shelf import Shelf, Store
 from latentsmith.store.writer import Writer
 
-CHANGED = "changed or vanished while it was being cached; run the command again"
+CHANGED = "changed, or could not be read again, while it was being cached"
 SHARED_ROWS = "shared-rows"  # The key of the rows that a text encoder gives every caption.
 BATCH_PIXELS, MAX_PICTURES = 2 * 1024 * 1024, 32  # The most that one batch holds on a GPU.
 BATCH_VALUES, MAX_CAPTIONS = 64 * 2**20, 16
@@ -128,8 +128,10 @@ class PictureWork(Work):
         """On a worker thread, while the encoder runs."""
         sample, planned = job
         crop = self.buckets.crop(planned.width, planned.height)
-        try:
+        data = b""
+        with suppress(UnusableError):
             data = sample.read() if isinstance(sample, Sample) else b""
+        try:
             if picture_digest(data) != planned.digest:
                 raise UnusableError(CHANGED)
             return Item(planned.latents, np.asarray(images.decode_crop(data, crop)), crop.size)

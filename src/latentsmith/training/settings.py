@@ -46,6 +46,8 @@ class TrainSettings(BaseModel):
     """The LoRA's rank."""
     alpha: float | None = Field(default=None, gt=0)
     """The LoRA is scaled by alpha / rank. By default the rank."""
+    convolutions: bool = False
+    """Adapt a UNet's 3×3 convolutions too (LoCon), which learns shapes and textures faster."""
     full: bool = False
     """Train the whole denoiser in place of a LoRA, and write a diffusers folder."""
     ema: float | None = Field(default=None, ge=0, lt=1)

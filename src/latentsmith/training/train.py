@@ -70,6 +70,8 @@ def train(
     if family.lora_targets is None:
         trainable = " and ".join(kind.name for kind in FAMILIES if kind.lora_targets)
         raise LatentsmithError(f"{family.name} can be cached and sampled, but only {trainable} can be trained.")
+    if given.convolutions and family.convolution_targets is None:
+        raise LatentsmithError(f"{family.name} has no convolutions to adapt. Leave out --convolutions.")
     if family.spec.trains_better_as:
         note(
             f"This model is distilled, and training wears its few-step sampling away. Train on "
@@ -130,6 +132,7 @@ def _attempt(
         if checkpoint:
             resuming.check_model(folder, checkpoint, inputs)
         cached = job.run(settings.preview_prompt or (), User("run", str(folder.path)))
+        job.refuse_damage()
         manifest = job.manifest()
         batches = Batches(manifest, job.latents.shelf, job.caption_reader(), job.prompt(""), settings)
         if checkpoint:

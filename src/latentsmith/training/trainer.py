@@ -56,7 +56,8 @@ class Trainer:
         if settings.full:
             self.network.requires_grad_(True)
         else:
-            add_trainable(self.network, family.lora_targets, settings.rank, settings.alpha, settings.seed)
+            targets = family.lora_targets + (f"|{family.convolution_targets}" if settings.convolutions else "")
+            add_trainable(self.network, targets, settings.rank, settings.alpha, settings.seed)
         load = sum(p.numel() for p in self.network.parameters()) * settings.resolution**2 * settings.batch_size
         wanted = settings.gradient_checkpointing
         self.recomputes = load > CHECKPOINTING_LOAD if wanted is None else wanted

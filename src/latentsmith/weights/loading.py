@@ -33,6 +33,8 @@ def build_empty(component: Component, build: Callable[[], Network]) -> Network:
 def fill(network: Network, component: Component, placement: Placement, rename: Rename = lambda key: key) -> Network:
     """Each tensor goes straight to its device, so the peak is the network plus one tensor. Buffers stay float32."""
     expected, buffers = network.state_dict(), dict(network.named_buffers())
+    # Layers that overflow float16, such as T5's last in each block, are named by their class.
+    wide = set(getattr(network, "_keep_in_fp32_modules", None) or ()) if placement.dtype == torch.float16 else set()
     state, unknown = {}, []
     with explain_out_of_memory(f"loading {component}", "Try --dtype bfloat16, or a device with more memory."):
         for file in component.weight_files(lambda key: rename(key) is not None):
@@ -48,7 +50,8 @@ def fill(network: Network, component: Component, placement: Placement, rename: R
                         f"In {component}, {key} has shape {list(tensor.shape)}, but its config.json calls for "
                         f"{list(expected[name].shape)}. The weights and the config are from different models."
                     )
-                dtype = expected[name].dtype if name in buffers else placement.dtype
+                dtype = placement.dtype if wide.isdisjoint(name.split(".")) else torch.float32
+                dtype = expected[name].dtype if name in buffers else dtype
                 # Always a copy: CPU kernels round differently with alignment, which only torch's allocator fixes.
                 state[name] = tensor.to(placement.device, dtype, copy=True)
     missing = [name for name in expected if name not in state]
