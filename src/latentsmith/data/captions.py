@@ -29,7 +29,7 @@ def _by_plain_name(columns: tuple[str, ...]) -> dict[str, str]:
 
 
 def tidy(text: str) -> str:
-    return well_formed(text).replace("\r\n", "\n").replace("\r", "\n").strip().lstrip("\ufeff")
+    return well_formed(text).replace("\0", "").replace("\r\n", "\n").replace("\r", "\n").strip().lstrip("\ufeff")
 
 
 def from_row(row: Mapping[str, Any]) -> str | None:

@@ -96,6 +96,8 @@ def _json_objects(file: File) -> Iterator[Row]:
     for number, line in enumerate(lines(file), 1):
         if not line.strip():
             continue
+        if number == 1 and line.lstrip().startswith("["):
+            raise NotADatasetError("is one JSON list, but should have one JSON object on each line")
         try:
             row = json.loads(recode(line).lstrip("\ufeff"))
             if not isinstance(row, dict | str):

@@ -18,7 +18,7 @@ from latentsmith.runtime.files import PathLike, write_atomically
 
 # A tiny model takes a far higher learning rate than a real one.
 TRAINING = (
-    "--convolutions --steps 400 --batch-size 4 --lr 2e-3 --lr-schedule linear --warmup 20 --holdout 8 "
+    "--convolutions --steps 300 --batch-size 4 --lr 2e-3 --lr-schedule linear --warmup 20 --holdout 8 "
     "--preview-every 100"
 )
 SHOWN = [  # None of these is in the dataset.
