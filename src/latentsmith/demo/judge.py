@@ -13,6 +13,7 @@ from latentsmith.demo import scenes
 
 NOTHING = "nothing"
 COLOUR_DISTANCE = 56  # In RGB. The subjects' colours are further than this from every sky and land.
+PATCH = 4  # A colour counts only if it fills a square of this side somewhere.
 MIN_OVERLAP = 0.7  # Intersection over union with a subject's outline. Two different subjects reach about 0.6.
 BACKDROP_DISTANCE = 30  # In RGB, between the bands at the picture's edges and those of a drawn backdrop.
 SIDES = (32, 34, 36, 38, 40, 42)
@@ -37,7 +38,7 @@ def judge(image: Image.Image) -> scenes.Scene:
     setting, time = min(distances, key=distances.__getitem__)
     return scenes.Scene(
         subject if overlaps[subject] >= MIN_OVERLAP else NOTHING,
-        colour if masks[colour].mean() > 0.03 else NOTHING,
+        colour if sliding_window_view(masks[colour], (PATCH, PATCH)).all(axis=(2, 3)).any() else NOTHING,
         *((setting, time) if distances[setting, time] < BACKDROP_DISTANCE else (NOTHING, NOTHING)),
     )
 
