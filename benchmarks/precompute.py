@@ -20,7 +20,7 @@ import diffusers
 import numpy as np
 import torch
 import transformers
-from PIL import Image, ImageFilter, ImageOps
+from PIL import Image, ImageFilter
 from safetensors.torch import load_file
 
 import latentsmith
@@ -29,7 +29,7 @@ from latentsmith.runtime.devices import DTYPES
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import stock
 
-PHOTOS, CAPTIONS = 8, 12
+PHOTOS, CAPTIONS = 8, 16
 # Reports its own peak, since a child's getrusage also counts the process that started it.
 MEASURED_COMMAND = """
 import re, sys
@@ -77,7 +77,7 @@ def jpegs(folder: Path, device: str, dtype: str) -> None:
     def plain() -> torch.Tensor:
         vae, means = diffusers.AutoencoderKL.from_pretrained(model / "vae", dtype=DTYPES[dtype]).to(device), []
         for path in sorted(photos.iterdir()):
-            image = ImageOps.fit(Image.open(path).convert("RGB"), (256, 256), Image.Resampling.LANCZOS)
+            image = Image.open(path).convert("RGB").resize((341, 256), Image.Resampling.LANCZOS).crop((42, 0, 298, 256))
             pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None] / 127.5 - 1
             means.append(vae.encode(pixels.to(device, DTYPES[dtype])).latent_dist.mean[0].cpu())
         return (torch.stack(means) - vae.config.shift_factor) * vae.config.scaling_factor

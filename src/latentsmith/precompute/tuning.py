@@ -1,6 +1,11 @@
 """Running a VAE's encoder the way that is fastest on its device."""
 
+import ctypes
+import platform
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from itertools import product
 
 import torch
@@ -9,6 +14,7 @@ from torch import nn
 from latentsmith.runtime.devices import Placement
 
 Tensors = dict[str, torch.Tensor]
+MALLOC_LIMITS = {-1: 64 * 2**20, -3: 32 * 2**20}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, where glibc lets them settle.
 WINOGRAD_CHANNELS = 64  # With fewer, the transforms cost more than the multiplications that they save.
 
 
@@ -28,13 +34,17 @@ class TunedEncoder:
         if placement.device.type == "cpu":
             has_winograd = placement.dtype == torch.float32 and torch._nnpack_available() and _use_winograd(encoder)
             self._choose(torch.contiguous_format if has_winograd else torch.channels_last, None)
+        for module in encoder.modules():
+            if isinstance(module, nn.SiLU):  # Each follows a norm, whose output nothing else reads.
+                module.inplace = True
 
     def __call__(self, pixels: torch.Tensor) -> Tensors:
         if self._choice is None:
             splits = (None, 1) if self._may_split and len(pixels) > 1 else (None,)
             choices = product((torch.contiguous_format, torch.channels_last), splits)
             self._choose(*min(choices, key=lambda choice: self._seconds(pixels, *choice)))
-        return self._run(pixels)
+        with _reusing_memory() if pixels.is_cpu else nullcontext():
+            return self._run(pixels)
 
     def _choose(self, layout: torch.memory_format, split: int | None) -> None:
         self._encoder.to(memory_format=layout)  # type: ignore[call-overload]
@@ -52,6 +62,24 @@ class TunedEncoder:
         started = time.perf_counter()
         self._run(pixels)
         return time.perf_counter() - started
+
+
+@contextmanager
+def _reusing_memory() -> Iterator[None]:
+    """glibc gives every large activation fresh pages, and faulting them in is a fifth of the encoder's time."""
+    mallopt = _mallopt()
+    for option in MALLOC_LIMITS:
+        mallopt(option, 2**30)
+    try:
+        yield
+    finally:
+        for option, usual in MALLOC_LIMITS.items():
+            mallopt(option, usual)
+
+
+@cache
+def _mallopt() -> Callable[[int, int], object]:
+    return ctypes.CDLL(None).mallopt if platform.libc_ver()[0] == "glibc" else lambda option, value: None
 
 
 def _use_winograd(network: nn.Module) -> bool:

@@ -51,7 +51,7 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Work(ABC):
-    """With no `batch_size`, a CPU takes one item at a time: it is as fast, and no result depends on its batch."""
+    """With no `batch_size`, it suits the device."""
 
     store: Store
     dtype: torch.dtype
@@ -61,6 +61,9 @@ class Work(ABC):
 
     @abstractmethod
     def recipe(self) -> dict[str, Any]: ...
+
+    def _cpu_batch(self) -> int:
+        return 1  # It is as fast, and no result then depends on what else was in its batch.
 
     @abstractmethod
     def _gpu_batch(self) -> int: ...
@@ -80,7 +83,7 @@ class Work(ABC):
         return self.find_shelf()
 
     def encoder(self, device: torch.device) -> BatchEncoder:
-        size = self.batch_size or (1 if device.type == "cpu" else self._gpu_batch())
+        size = self.batch_size or (self._cpu_batch() if device.type == "cpu" else self._gpu_batch())
         return BatchEncoder(self._load, Placement(device, self.dtype), size)
 
     def run(self, encoders: Sequence[BatchEncoder], tasks: Iterable[Task], tag: str = "") -> Iterator[Outcome]:
@@ -168,6 +171,10 @@ class CaptionWork(Work):
         remaining = iter(wanted)
         while some := list(islice(remaining, TASK_CAPTIONS)):
             yield Task(some)
+
+    def _cpu_batch(self) -> int:
+        """An unpadded caption has too few rows to keep a matrix product busy."""
+        return MAX_CAPTIONS if self.text.shares_rows else 1
 
     def _gpu_batch(self) -> int:
         return min(max(BATCH_VALUES // math.prod(self.text.shapes["hidden"]), 1), MAX_CAPTIONS)
