@@ -29,7 +29,7 @@ from latentsmith.runtime.devices import DTYPES
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import stock
 
-PHOTOS, CAPTIONS = 8, 16
+PHOTOS, CAPTIONS = 8, {"flux2-dev": 32, "klein": 16}
 # Reports its own peak, since a child's getrusage also counts the process that started it.
 MEASURED_COMMAND = """
 import re, sys
@@ -41,6 +41,7 @@ sys.exit(code)
 
 
 def timed(function: Callable[[], Any]) -> tuple[Any, float]:
+    os.sync()  # Or a side that flushes its own files would wait for the ones that the set-up wrote.
     started = time.perf_counter()
     return function(), time.perf_counter() - started
 
@@ -94,7 +95,7 @@ def text(name: str, folder: Path, encoder: Any, plain_embed: Any, device: str, d
     model = stock.write(name, folder / name)
     shutil.rmtree(model / "text_encoder")
     encoder.save_pretrained(model / "text_encoder")
-    captions = [f"{index:02d}{'x' * 28}" for index in range(CAPTIONS)]  # Thirty tokens of the byte tokenizer.
+    captions = [f"{index:02d}{'x' * 28}" for index in range(CAPTIONS[name])]  # Thirty tokens of the byte tokenizer.
 
     @torch.no_grad()
     def plain() -> torch.Tensor:

@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from latentsmith.runtime.threads import map_ahead
 from latentsmith.weights.repository import Repository
 
 # In order of preference. The Hub often holds several of these for one network, and only one is downloaded.
@@ -78,7 +79,7 @@ class Component:
 
     def identity(self, wanted: Callable[[str], bool] = lambda key: True) -> dict[str, Any]:
         """All that makes this network compute what it does, found without loading it."""
-        digests = [self.repository.digest(self._file(name)) for name in self.weight_files(wanted)]
+        digests = list(map_ahead(self.repository.digest, map(self._file, self.weight_files(wanted))))
         return {"config": _essential(self.config), "weights": digests}
 
     def copy_to(self, folder: Path) -> None:
