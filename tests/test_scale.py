@@ -197,9 +197,9 @@ def test_ray_on_s3_with_a_worker_killed_and_a_tar_damaged(bucket, cluster, model
         return found
 
     with servers.started(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
-        committed = servers.wait_until(lambda: job.poll() is not None or commits(), "the first commit", 300)
+        servers.wait_until(lambda: job.poll() is not None or (commits() and len(busy_workers()) == 2), "a commit", 300)
         assert job.poll() is None, job.communicate()
-        workers = busy_workers()
+        committed, workers = commits(), busy_workers()
         workers[0].kill()
         out, err = job.communicate(timeout=600)
     assert len(workers) == 2 and len(committed) < len(commits())
