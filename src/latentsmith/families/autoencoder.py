@@ -1,7 +1,7 @@
 """The two halves of a VAE, each loaded without the other. Latents outside them are always normalised."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,12 +19,16 @@ OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "
 
 @dataclass(frozen=True)
 class Autoencoder:
-    """`patch` folds patch×patch cells into channels. `sampled` models train on the posterior, others on its mode."""
+    """`patch` folds patch×patch cells into channels. `sampled` models train on the posterior, others on its mode.
+
+    With `tile`, a picture is worked on in overlapping squares of that many pixels, which are blended.
+    """
 
     component: Component
     class_name: str
     patch: int
     sampled: bool
+    tile: int | None = None
 
     def __post_init__(self) -> None:
         config = self.component.config
@@ -44,7 +48,15 @@ class Autoencoder:
         return int(self.component.config.get("latent_channels", 4) * self.patch**2)
 
     def recipe(self) -> dict[str, Any]:
-        return {"vae": self.component.identity(), "patch": self.patch, "sampled": self.sampled}
+        tiling = {"tile": self.tile} if self.tile else {}
+        return {"vae": self.component.identity(), "patch": self.patch, "sampled": self.sampled} | tiling
+
+    def tiled(self, tile: int | None) -> "Autoencoder":
+        """Tiles overlap by a quarter, which must be a whole number of latent cells."""
+        multiple = 4 * self.reduction // self.patch
+        if tile is not None and (tile < multiple or tile % multiple):
+            raise LatentsmithError(f"--vae-tile must be a multiple of {multiple} pixels, such as 512, and not {tile}.")
+        return replace(self, tile=tile)
 
     def load_encoder(self, placement: Placement) -> "Encoder":
         return Encoder(self._load(placement, without=DECODING), self)
@@ -60,11 +72,16 @@ class Autoencoder:
                 return None
             return re.sub(r"(?<=attentions\.0\.)\w+", lambda match: OLD_ATTENTION.get(match[0], match[0]), key)
 
-        kind = getattr(diffusers, self.class_name)
-        vae = build_empty(self.component, lambda: kind.from_config(self.component.config, return_unused_kwargs=True)[0])
+        def build() -> Any:
+            return getattr(diffusers, self.class_name).from_config(self.component.config, return_unused_kwargs=True)[0]
+
+        vae = build_empty(self.component, build)
+        if self.tile:
+            vae.enable_tiling()
+            vae.tile_sample_min_size, vae.tile_latent_min_size = self.tile, self.tile * self.patch // self.reduction
         for name in without:
             setattr(vae, name, None)
-        return fill(vae, self.component, placement, rename)
+        return fill(vae, self.component, Placement(placement.device, placement.dtype), rename)
 
 
 class _Half(nn.Module):

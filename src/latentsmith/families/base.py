@@ -1,9 +1,10 @@
 """What a family describes. It holds no weights, and loads its text side, VAE and denoiser separately."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -39,6 +40,19 @@ class Spec:
     trains_better_as: str | None = None  # Set for models that were distilled to take few steps.
 
 
+class Origin(NamedTuple):
+    """The full size of the photograph that a picture was cut from, and where it was cut once it had been resized."""
+
+    width: int
+    height: int
+    left: int
+    top: int
+
+
+def with_references(conditioning: Conditioning, references: Sequence[torch.Tensor]) -> Conditioning:
+    return conditioning | {f"reference_{index}": latents for index, latents in enumerate(references)}
+
+
 class Denoiser(nn.Module, ABC):
     """Wraps a diffusers network, whose module paths are the ones that LoRAs and saved models use."""
 
@@ -57,8 +71,9 @@ class Family(ABC):
     aliases: ClassVar[dict[str, str]]  # To a Hub id or a folder.
     denoiser_class: ClassVar[type[Denoiser]]
     lora_keys: ClassVar[KeyMap]  # Its prefix is also the denoiser's folder.
-    lora_targets: ClassVar[str | None] = None  # Matches the path of each module that training adapts, if it can.
+    lora_targets: ClassVar[str]  # Matches the path of each module that training adapts.
     convolution_targets: ClassVar[str | None] = None  # And those that `--convolutions` adds.
+    takes_references: ClassVar[bool] = False  # As latents named `reference_0` and so on, in the conditioning.
     packing: ClassVar[int] = 1  # The denoiser folds this many latent cells, squared, into a token.
 
     def __init__(self, located: Located) -> None:
@@ -102,17 +117,23 @@ class Family(ABC):
         import diffusers
 
         config = self.denoiser_files.config
-        kind = getattr(diffusers, config["_class_name"])
         network: nn.Module = build_empty(
-            self.denoiser_files, lambda: kind.from_config(config, return_unused_kwargs=True)[0]
+            self.denoiser_files,
+            lambda: getattr(diffusers, config["_class_name"]).from_config(config, return_unused_kwargs=True)[0],
         )
         return network
 
     def load_denoiser(self, placement: Placement) -> Denoiser:
         return self.denoiser_class(fill(self.empty_denoiser(), self.denoiser_files, placement))
 
-    def settings_conditioning(self, size: tuple[int, int], guidance: float, is_negative: bool) -> Conditioning:
-        """What the denoiser is told besides the text, for one picture."""
+    def speed_up_training(self, network: nn.Module) -> None:
+        """Swap in any faster way that the family has to compute the same gradients."""
+        return
+
+    def settings_conditioning(
+        self, size: tuple[int, int], guidance: float, is_negative: bool, origin: Origin | None = None
+    ) -> Conditioning:
+        """What the denoiser is told besides the text, for one picture. Only training pictures have an `origin`."""
         return {"guidance": torch.tensor(float(guidance))} if self.spec.guided == "as input" else {}
 
     def step_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:

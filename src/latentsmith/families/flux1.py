@@ -49,6 +49,7 @@ class Flux1(Family):
     }
     denoiser_class = Flux1Denoiser
     lora_keys = KeyMap("transformer", saves_kohya=False)
+    lora_targets = r"(single_)?transformer_blocks\..*"
     packing = 2
 
     @classmethod

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import ClassVar
 
 import torch
+from torch import nn
 from torch.nn import functional
 
 from latentsmith.diffusion.flow import Flow
@@ -11,6 +12,7 @@ from latentsmith.encoders.base import Conditioning
 from latentsmith.encoders.language_model import Reading
 from latentsmith.families.autoencoder import Autoencoder
 from latentsmith.families.base import Configs, Denoiser, Family, Spec
+from latentsmith.families.flux_layers import use_lean_layers
 from latentsmith.families.text import LanguageTower, TextModel
 from latentsmith.lora.adapter import KeyMap
 
@@ -73,25 +75,37 @@ def empirical_mu(tokens: int, steps: int) -> float:
     return many if tokens > 4300 else few + (many - few) * (steps - 10) / 190
 
 
+def _position_ids(index: int, latents: torch.Tensor) -> torch.Tensor:
+    """(Picture, row, column, place in the text). The target is picture 0, and its references follow in tens."""
+    grid = torch.cartesian_prod(*(torch.arange(n, device=latents.device) for n in latents.shape[2:]))
+    return functional.pad(functional.pad(grid, (0, 1)), (1, 0), value=10 * index)
+
+
 class Flux2Denoiser(Denoiser):
+    """References are tokens after the target's. They are never noised, and nothing is predicted for them."""
+
     def forward(self, latents: torch.Tensor, time: torch.Tensor, conditioning: Conditioning) -> torch.Tensor:
         hidden, (height, width) = conditioning["hidden"], latents.shape[2:]
-        rows, columns, places = (torch.arange(n, device=latents.device) for n in (height, width, hidden.shape[1]))
-        # Position ids are (reference, row, column, place in the text).
+        count = sum(name.startswith("reference_") for name in conditioning)
+        pictures = [latents, *(conditioning[f"reference_{index}"] for index in range(count))]
+        tokens = [each.flatten(2).transpose(1, 2).to(self.dtype) for each in pictures]
+        ids = [_position_ids(index, each) for index, each in enumerate(pictures)]
         prediction: torch.Tensor = self.network(
-            hidden_states=latents.flatten(2).transpose(1, 2).to(self.dtype),
+            hidden_states=torch.cat(tokens, dim=1),
             encoder_hidden_states=hidden.to(self.dtype),
             timestep=time,
             guidance=conditioning.get("guidance"),
-            img_ids=functional.pad(torch.cartesian_prod(rows, columns), (1, 1)),
-            txt_ids=functional.pad(places[:, None], (3, 0)),
+            img_ids=torch.cat(ids),
+            txt_ids=functional.pad(torch.arange(hidden.shape[1], device=latents.device)[:, None], (3, 0)),
         ).sample
-        return torch.unflatten(prediction.transpose(1, 2), 2, (height, width)).float()
+        return torch.unflatten(prediction[:, : height * width].transpose(1, 2), 2, (height, width)).float()
 
 
 class Flux2(Family):
     denoiser_class = Flux2Denoiser
     lora_keys = KeyMap("transformer", saves_kohya=False, foreign_names=bfl_name)
+    lora_targets = r"(single_)?transformer_blocks\..*"
+    takes_references = True
     language_model: ClassVar[str]
     reading: ClassVar[Reading]
 
@@ -116,6 +130,9 @@ class Flux2(Family):
     def process(self) -> Flow:
         return Flow(self.scheduler_config, empirical_mu)
 
+    def speed_up_training(self, network: nn.Module) -> None:
+        use_lean_layers(network)
+
     def step_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
         batch, channels, height, width = shape  # diffusers' latents are tokens by then, with channels last.
         return torch.randn((batch, height, width, channels), generator=generator).permute(0, 3, 1, 2)
@@ -129,7 +146,6 @@ class Flux2Klein(Flux2):
         "klein-4b-distilled": "black-forest-labs/FLUX.2-klein-4B",
         "klein-9b-distilled": "black-forest-labs/FLUX.2-klein-9B",
     }
-    lora_targets = r"(single_)?transformer_blocks\..*"
     language_model, reading = "qwen3", KLEIN_READING
 
     def _spec(self) -> Spec:

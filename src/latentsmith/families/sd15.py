@@ -19,8 +19,6 @@ class StableDiffusion(UNetFamily):
         "sd15": "stable-diffusion-v1-5/stable-diffusion-v1-5",
         "starter": str(Path(__file__).parents[1] / "starter"),
     }
-    lora_targets = r".*\.attentions\..*"  # Every linear and 1×1 layer of the transformer blocks, as kohya adapts.
-    convolution_targets = r".*\.(resnets|downsamplers|upsamplers)\.\d+\.conv.*"
 
     @classmethod
     def recognises(cls, configs: Configs) -> bool:

@@ -7,7 +7,7 @@ import torch
 
 from latentsmith.encoders.base import Conditioning
 from latentsmith.encoders.clip import ClipReading
-from latentsmith.families.base import Configs, Spec
+from latentsmith.families.base import Configs, Origin, Spec
 from latentsmith.families.text import ClipTower, TextModel
 from latentsmith.families.unet import UNetFamily, unet_inputs
 
@@ -38,9 +38,12 @@ class StableDiffusionXL(UNetFamily):
         present = [folder for folder in readings if any(self.pipeline_config.get(folder) or ())]
         return TextModel([ClipTower(self.component(folder), readings[folder]) for folder in present], torch.float16)
 
-    def settings_conditioning(self, size: tuple[int, int], guidance: float, is_negative: bool) -> Conditioning:
+    def settings_conditioning(
+        self, size: tuple[int, int], guidance: float, is_negative: bool, origin: Origin | None = None
+    ) -> Conditioning:
         """Original height and width, crop top and left, then the target's size or the refiner's score."""
-        width, height = size
+        (width, height), origin = size, origin or Origin(*size, 0, 0)
         score = NEGATIVE_AESTHETIC_SCORE if is_negative else AESTHETIC_SCORE
         last = [score] if self.pipeline_config.get("requires_aesthetics_score") else [height, width]
-        return {"time_ids": torch.tensor([height, width, 0, 0, *last], dtype=torch.float32)}
+        ids = [origin.height, origin.width, origin.top, origin.left, *last]
+        return {"time_ids": torch.tensor(ids, dtype=torch.float32)}

@@ -50,6 +50,8 @@ def unet_inputs(configs: Configs) -> set[str] | None:
 class UNetFamily(Family):
     denoiser_class = UNetDenoiser
     lora_keys = KeyMap("unet", saves_kohya=True)  # ComfyUI does not know diffusers' spelling for UNets.
+    lora_targets = r".*\.attentions\..*"  # Every linear and 1×1 layer of the transformer blocks, as kohya adapts.
+    convolution_targets = r".*\.(resnets|downsamplers|upsamplers)\.\d+\.conv.*"
 
     @property
     def resolution(self) -> int:

@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,13 +14,19 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a network runs, and in what precision."""
+    """Where a network runs and in what precision, and how the linear layers of its blocks are held.
+
+    `offload` is the share of blocks that wait in CPU memory. A `trained` network keeps its weights in float32.
+    """
 
     device: torch.device
     dtype: torch.dtype
+    quantize: str = "none"
+    offload: float = 0.0
+    trained: bool = False
 
     def in_float32(self) -> "Placement":
-        return Placement(self.device, torch.float32)
+        return replace(self, dtype=torch.float32)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

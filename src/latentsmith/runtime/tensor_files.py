@@ -1,16 +1,43 @@
 """Reading and writing safetensors files, with errors that name the file."""
 
-import os
-from collections.abc import Iterator, Mapping
+import json
+import math
+import struct
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
+
+DTYPE_CODES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+}
+
+
+class Lazy(NamedTuple):
+    """A tensor that is made only when it is needed. What `read` gives is cast to `dtype`."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    read: Callable[[], torch.Tensor]
+
+
+Tensors = Mapping[str, torch.Tensor | Lazy]
 
 
 @contextmanager
@@ -30,12 +57,26 @@ def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         return {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata() or {}
 
 
-def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str] | None = None) -> None:
-    path.touch()
-    mode = path.stat().st_mode  # safetensors makes files private; a web UI run by another user could not read them.
-    try:
-        plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-        save_file(plain, path, {"format": "pt"} | (metadata or {}))
-    except SafetensorError as error:
-        raise OSError(str(error)) from error
-    os.chmod(path, mode)
+def tensor_bytes(tensor: torch.Tensor) -> memoryview:
+    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
+def write_tensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
+    """Only one tensor need be in memory at a time, which safetensors' own writer cannot do.
+
+    The widest dtypes go first, so that every tensor is aligned. Otherwise they are read in the order given.
+    """
+    ordered, end = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize), 0
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"} | (metadata or {})}
+    for name, tensor in ordered:
+        start, end = end, end + math.prod(tensor.shape) * tensor.dtype.itemsize
+        header[name] = {"dtype": DTYPE_CODES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as stream:
+        stream.write(struct.pack("<Q", len(text)) + text)
+        for name, tensor in ordered:
+            value = tensor.read().to(tensor.dtype) if isinstance(tensor, Lazy) else tensor
+            if tuple(value.shape) != tuple(tensor.shape):
+                raise ValueError(f"{name} was declared as {list(tensor.shape)}, and is {list(value.shape)}")
+            stream.write(tensor_bytes(value))

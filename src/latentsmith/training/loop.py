@@ -9,6 +9,7 @@ from pathlib import Path
 
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family
+from latentsmith.families.saving import save_model
 from latentsmith.reports.run import RunReport
 from latentsmith.runtime.devices import Placement
 from latentsmith.runtime.files import atomic
@@ -20,7 +21,7 @@ from latentsmith.training.batches import Batches
 from latentsmith.training.checkpoints import save_checkpoint
 from latentsmith.training.interrupts import deferred_interrupts
 from latentsmith.training.metrics import Metrics
-from latentsmith.training.outputs import save_lora, save_model
+from latentsmith.training.outputs import save_lora
 from latentsmith.training.previews import Previews
 from latentsmith.training.settings import TrainSettings
 from latentsmith.training.trainer import Trainer
@@ -112,7 +113,11 @@ class Loop:
     def _write_weights(self, path: Path) -> None:
         with self.trainer.averaged():
             if self.settings.full:
-                save_model(path, self.trainer.network, self.family, self.placement.dtype)
+                save_model(
+                    path,
+                    self.family,
+                    {k: v.to(self.placement.dtype) for k, v in self.trainer.network.state_dict().items()},
+                )
             else:
                 save_lora(path, self.trainer.network, self.family, self.settings, self.trainer.step)
 

@@ -29,7 +29,7 @@ class Previews:
         self._placement = placement
         self._captions, self._entries = job.caption_reader(), {text: job.prompt(text) for text in ("", *prompts)}
         steps = min(settings.preview_steps, self._family.spec.steps)
-        self._request = make_request(self._family, settings.seed, settings.resolution, steps)
+        self._request = make_request(self._family, settings.seed, (settings.resolution or [0])[0], steps)
 
     def paths(self, step: int) -> list[Path]:
         return [self.folder / f"step-{step:06d}-{index}.png" for index in range(len(self.prompts))]

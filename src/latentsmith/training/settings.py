@@ -1,93 +1,54 @@
 """Training's settings. This one definition gives the flags, the TOML keys and the Python keywords."""
 
 import os
-import tomllib
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from cyclopts import Parameter
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+)
 
-from latentsmith.errors import LatentsmithError, did_you_mean, explain_os_errors
-from latentsmith.runtime.files import PathLike, is_url
-from latentsmith.runtime.runs import FORMAT
-from latentsmith.runtime.text import decode_text, well_formed
+from latentsmith.runtime.text import well_formed
 
-MAX_FILE_BYTES = 10**6
-Location = Annotated[str | None, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
+
+def _listed(value: Any) -> Any:
+    return value if value is None or isinstance(value, list | tuple) else [value]
+
+
+def _sides(value: Any) -> Any:
+    """512, [512, 768] or "512,768"."""
+    parts = [part for each in _listed(value) or () for part in (each.split(",") if isinstance(each, str) else [each])]
+    return list(dict.fromkeys(map(str, parts))) or None
+
+
+Location = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
 Text = Annotated[str, BeforeValidator(lambda v: well_formed(v) if isinstance(v, str) else v)]
-Texts = Annotated[list[Text] | None, BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
+Listed = BeforeValidator(_listed)
+Sides = Annotated[
+    list[Annotated[int, Field(gt=0)]] | None,
+    BeforeValidator(_sides),
+    PlainSerializer(lambda sides: sides[0] if sides and len(sides) == 1 else sides),
+]
+Quantization = Literal["none", "int8", "fp8", "nf4"]
+NO_FLAG = Parameter(parse=False)
+# These would tell a class's pictures that they show the subject.
+NOT_FOR_REGULARISATION = dict.fromkeys(("trigger", "default_caption", "repeats")) | {
+    "caption_prefix": "",
+    "caption_suffix": "",
+}
 
 
-class TrainSettings(BaseModel):
+class Settings(BaseModel):
     """None stands for a default that comes from the model or the machine."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
-
-    source: Location = None
-    """The pictures: a folder, a table, a tar, a pattern or a URL."""
-    model: Location = None
-    """An alias, a Hub id or a diffusers folder."""
-    out: Location = None
-    """The run folder. Give it again to resume."""
-    trigger: Text | None = None
-    """Words to add to every caption, and the whole caption of a picture that has none."""
-    resolution: int | None = Field(default=None, gt=0)
-    """The side of the square bucket. By default the model's own."""
-    square: bool = False
-    """Crop every picture square, in place of aspect-ratio buckets."""
-    steps: int = Field(default=1000, gt=0)
-    """Optimizer steps. Raise it to train a finished run further."""
-    batch_size: int = Field(default=1, gt=0, le=65536)
-    """Pictures in one pass. A bucket with fewer makes a smaller batch."""
-    accumulate: int = Field(default=1, gt=0, le=65536)
-    """Batches in one optimizer step."""
-    rank: int = Field(default=16, gt=0, le=4096)
-    """The LoRA's rank."""
-    alpha: float | None = Field(default=None, gt=0)
-    """The LoRA is scaled by alpha / rank. By default the rank."""
-    convolutions: bool = False
-    """Adapt a UNet's 3×3 convolutions too (LoCon), which learns shapes and textures faster."""
-    full: bool = False
-    """Train the whole denoiser in place of a LoRA, and write a diffusers folder."""
-    ema: float | None = Field(default=None, ge=0, lt=1)
-    """Decay of the moving average of the weights that is saved; 0 for none. By default 0.999 with --full, or 0."""
-    lr: float | None = Field(default=None, gt=0)
-    """AdamW's peak learning rate. By default 1e-4, or 1e-5 with --full."""
-    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate falls after warm-up."""
-    warmup: int = Field(default=0, ge=0)
-    """Steps over which the learning rate rises to its peak."""
-    weight_decay: float = Field(default=0.01, ge=0)
-    """AdamW's weight decay."""
-    max_grad_norm: float = Field(default=1.0, ge=0)
-    """Clip gradients to this norm; 0 for no clipping."""
-    caption_dropout: float = Field(default=0.0, ge=0, le=1)
-    """The share of samples that are trained on with an empty caption."""
-    seed: int = Field(default=0, ge=0, lt=2**62)
-    """Decides the adapter's start, the order of samples and all noise."""
-    save_every: int = Field(default=250, gt=0)
-    """Steps between checkpoints."""
-    validate_every: int = Field(default=100, ge=0)
-    """Steps between measurements of the loss on fixed noise; 0 for none."""
-    holdout: int = Field(default=0, ge=0)
-    """Pictures to keep out of training and validate on. With 0, validation uses training pictures."""
-    preview_every: int = Field(default=250, ge=0)
-    """Steps between previews; 0 for none."""
-    preview_prompt: Texts = None
-    """A prompt to preview; may be repeated. By default two of the dataset's captions."""
-    preview_steps: int = Field(default=20, gt=0)
-    """The most sampling steps that a preview takes."""
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    """The precision to compute in. What is trained is kept in float32."""
-    vae: Location = None
-    """A folder or Hub id of a VAE to use in place of the model's."""
-    device: str | None = None
-    """cpu, mps, cuda or cuda:N. By default the best that there is."""
-    gradient_checkpointing: bool | None = None
-    """Recompute activations to save memory. By default on for large models and pictures."""
-    store: Location = None
-    """The cache's folder or URL. By default ~/.cache/latentsmith/store."""
 
     @field_validator("*", mode="before")
     @classmethod
@@ -97,65 +58,187 @@ class TrainSettings(BaseModel):
         return value
 
 
-def gather_settings(given: Mapping[str, Any], config: PathLike | None) -> TrainSettings:
-    """Keywords and flags, over the TOML file, over the defaults."""
-    from_file = _read_file(Path(config).expanduser()) if config is not None else {}
-    explicit = {
-        key: value for key, value in given.items() if value is not None or key not in TrainSettings.model_fields
-    }
-    try:
-        settings = TrainSettings(**from_file | explicit)
-    except ValidationError as error:
-        faults = [_describe(fault, "" if fault["loc"][0] in explicit else f" in {config}") for fault in error.errors()]
-        raise LatentsmithError(" ".join(faults)) from error
-    for name, flag in (("source", "SOURCE"), ("model", "--model"), ("out", "--out")):
-        if not getattr(settings, name):
-            raise LatentsmithError(f"Training needs {flag}, or the key {name!r} in a --config file.")
-    return settings
+class DataSettings(Settings):
+    """What each dataset of a run may set for itself."""
+
+    source: Location | None = None
+    """The pictures: a folder, a table, a tar, a pattern or a URL."""
+    trigger: Text | None = None
+    """Words to add to every caption, and the whole caption of a picture that has none."""
+    default_caption: Text | None = None
+    """The caption of a picture that has none."""
+    resolution: Sides = None
+    """The side of the square bucket. With several, as 512,768, each picture is used at each. By default the model's."""
+    square: bool = False
+    """Crop every picture square, in place of aspect-ratio buckets."""
+    flip: bool = False
+    """Mirror half of the samples, with their references and masks."""
+    repeats: int | None = Field(default=None, gt=0, le=100_000)
+    """How often each picture comes up in an epoch. By default once, or as a folder named like 10_cat says."""
+    caption_variants: bool = False
+    """Take each line of a caption, and each item of a list in a table, as a caption of its own."""
+    shuffle_tags: int = Field(default=0, ge=0, le=100)
+    """Add this many other orders of each caption's comma-separated tags."""
+    keep_tags: int = Field(default=0, ge=0)
+    """Tags at the start of a caption that shuffling leaves in place."""
+    caption_prefix: Text = ""
+    """Words to put before every caption."""
+    caption_suffix: Text = ""
+    """Words to put after every caption."""
+    caption_dropout: float = Field(default=0.0, ge=0, le=1)
+    """The share of samples that are trained on with an empty caption."""
+    references: Annotated[list[Location] | None, Listed] = None
+    """A folder of reference pictures for FLUX.2, named like their targets; may be repeated."""
+    match_target_size: bool = False
+    """Resize each reference to its target's area, in place of limiting it to 1024² pixels."""
+    masks: Location | None = None
+    """A folder of masks, named like their pictures. White is trained on, and black is not."""
 
 
-def _describe(fault: Mapping[str, Any], where: str) -> str:
-    key = str(fault["loc"][0])
-    if fault["type"] != "extra_forbidden":
-        return f"{key} = {fault['input']!r}{where}: {fault['msg'].replace('Input', 'it')}."
-    if isinstance(fault["input"], dict):
-        return f"Unknown section [{key}]{where}: settings go at the top level."
-    return f"Unknown setting {key!r}{where}.{did_you_mean(key, TrainSettings.model_fields)}"
+class DatasetSettings(DataSettings):
+    """One `[[datasets]]` table. What it leaves out comes from the top level, but for its folders."""
+
+    is_regularisation: bool = False
+    """These pictures keep the model from forgetting: they get no trigger, and make up half of each epoch."""
+    weight: float = Field(default=1.0, ge=0)
+    """What the loss of these pictures is multiplied by."""
 
 
-def _read_file(path: Path) -> dict[str, Any]:
-    with explain_os_errors(f"read {path}"), path.open("rb") as stream:
-        data = stream.read(MAX_FILE_BYTES + 1)
-    if len(data) > MAX_FILE_BYTES:
-        raise LatentsmithError(f"{path} is over 1 MB, which no settings file is.")
-    try:
-        table = tomllib.loads(decode_text(data))
-    except tomllib.TOMLDecodeError as error:
-        hint = " Put Windows paths in 'single quotes'." if b"\\" in data else ""
-        raise LatentsmithError(f"{path} is not valid TOML: {error}.{hint}") from error
-    except ValueError as error:
-        raise LatentsmithError(f"{path} {error}.") from error
-    if "format" in table and path.name == "config.toml":  # A run's own record, which goes on with that run.
-        table.setdefault("out", ".")
-    if table.pop("format", FORMAT) != FORMAT:
-        raise LatentsmithError(f"{path} was written by a newer latentsmith. Upgrade to read it.")
-    settings: dict[str, Any] = {}
-    for spelling, value in table.items():
-        key = spelling.lower().replace("-", "_")
-        if key in settings:
-            raise LatentsmithError(f"{path} sets {key} twice.")
-        settings[key] = _beside(path, key, value)
-    return settings
+class PreviewSettings(Settings):
+    """One `[[previews]]` table. What it leaves out comes from the preview settings of the top level."""
+
+    prompt: Text
+    references: Annotated[list[Location] | None, Listed] = None
+    negative: Text | None = None
+    size: Annotated[str | None, BeforeValidator(lambda v: str(v) if isinstance(v, int) else v)] = None
+    steps: int | None = Field(default=None, gt=0)
+    guidance: float | None = Field(default=None, ge=0)
+    seed: int | None = Field(default=None, ge=0, lt=2**62)
 
 
-def _beside(file: Path, key: str, value: Any) -> Any:
-    """Paths in a file are relative to the file. A model may be an alias or a Hub id instead."""
-    if (
-        key not in ("source", "out", "store", "model", "vae")
-        or not isinstance(value, str)
-        or not value
-        or is_url(value)
-    ):
-        return value
-    path = os.path.join(file.parent, os.path.expanduser(value))
-    return value if key in ("model", "vae") and not os.path.exists(path) else path
+class TrainSettings(DataSettings):
+    model: Location | None = None
+    """An alias, a Hub id, a diffusers folder or a single-file checkpoint."""
+    out: Location | None = None
+    """The run folder. Give it again to resume."""
+    datasets: Annotated[list[DatasetSettings], NO_FLAG] = []
+    """In a file: more datasets, each a table with settings of its own."""
+    regularisation: Location | None = None
+    """Pictures of the subject's class, which make up half of each epoch and get no trigger."""
+    regularisation_caption: Text | None = None
+    """The caption of a regularisation picture that has none."""
+    regularisation_weight: float = Field(default=1.0, ge=0)
+    """What the loss of regularisation pictures is multiplied by."""
+    steps: int = Field(default=1000, gt=0)
+    """Optimizer steps. Raise it to train a finished run further."""
+    batch_size: int = Field(default=1, gt=0, le=65536)
+    """Pictures in one pass of one process. A bucket with fewer makes a smaller batch."""
+    accumulate: int = Field(default=1, gt=0, le=65536)
+    """Batches in one optimizer step."""
+    rank: int = Field(default=16, gt=0, le=4096)
+    """The LoRA's rank."""
+    alpha: float | None = Field(default=None, gt=0)
+    """The LoRA is scaled by alpha / rank. By default the rank."""
+    convolutions: bool = False
+    """Adapt a UNet's 3×3 convolutions too (LoCon), which learns shapes and textures faster."""
+    only_layers: Annotated[list[str] | None, Listed] = None
+    """Adapt only layers whose names contain this; may be repeated."""
+    skip_layers: Annotated[list[str] | None, Listed] = None
+    """Adapt no layers whose names contain this; may be repeated."""
+    init_lora: Location | None = None
+    """A LoRA file or a run to start from. Its layers keep their ranks."""
+    full: bool = False
+    """Train the whole denoiser in place of a LoRA, and write a diffusers folder."""
+    ema: float | None = Field(default=None, ge=0, lt=1)
+    """Decay of the moving average of the weights that is saved; 0 for none. By default 0.999 with --full, or 0."""
+    optimizer: Literal["adamw", "adamw8bit", "prodigy"] = "adamw"
+    """8-bit AdamW keeps its moments in a quarter of the memory. Prodigy finds its own learning rate."""
+    lr: float | None = Field(default=None, gt=0)
+    """The peak learning rate. By default 1e-4, or 1e-5 with --full, or 1 for Prodigy."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls after warm-up."""
+    warmup: int = Field(default=0, ge=0)
+    """Steps over which the learning rate rises to its peak."""
+    weight_decay: float = Field(default=0.01, ge=0)
+    """Decoupled weight decay."""
+    max_grad_norm: float = Field(default=1.0, ge=0)
+    """Clip gradients to this norm; 0 for no clipping."""
+    timesteps: Literal["uniform", "logit-normal", "shifted", "shifted-uniform"] | None = None
+    """The law of a flow model's training times. By default shifted: logit-normal, and noisier for large pictures."""
+    guidance: float = Field(default=1.0, ge=0)
+    """The guidance that a model which takes it as an input is told during training."""
+    min_snr: float | None = Field(default=None, gt=0)
+    """Weigh the loss by the signal-to-noise ratio, capped at this value; 5 is usual."""
+    seed: int = Field(default=0, ge=0, lt=2**62)
+    """Decides the adapter's start, the order of samples and all noise."""
+    save_every: int = Field(default=250, gt=0)
+    """Steps between checkpoints."""
+    keep_loras: int | None = Field(default=None, gt=0)
+    """How many of the latest checkpoints' LoRAs to keep. By default all."""
+    save_dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """The precision of the saved weights. By default float32 for a LoRA, and --dtype for a whole model."""
+    validate_every: int = Field(default=100, ge=0)
+    """Steps between measurements of the loss on fixed noise; 0 for none."""
+    holdout: int = Field(default=0, ge=0)
+    """Pictures to keep out of training and validate on. With 0, validation uses training pictures."""
+    preview_every: int = Field(default=250, ge=0)
+    """Steps between previews; 0 for none."""
+    preview_prompt: Annotated[list[Text] | None, Listed] = None
+    """A prompt to preview; may be repeated. By default two of the dataset's captions, with their references."""
+    preview_reference: Annotated[list[Location] | None, Listed] = None
+    """A reference picture for every preview; may be repeated."""
+    preview_steps: int = Field(default=20, gt=0)
+    """The most sampling steps that a preview takes."""
+    previews: Annotated[list[PreviewSettings], NO_FLAG] = []
+    """In a file: more previews, each a table of prompt, references, negative, size, steps, guidance and seed."""
+    log_with: Annotated[list[Literal["tensorboard", "wandb"]] | None, Listed] = None
+    """Also send the metrics there; may be repeated."""
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
+    """The precision to compute in. What is trained is kept in float32."""
+    vae: Location | None = None
+    """A VAE to use in place of the model's: a folder, a file or a Hub id."""
+    text_encoder: Annotated[list[Location] | None, Listed] = None
+    """A text encoder to use in place of the model's: a folder, a file or a Hub id; may be repeated."""
+    model_yaml: Location | None = None
+    """The original YAML config of a single-file checkpoint. By default one of the same name beside it."""
+    device: str | None = None
+    """cpu, mps, cuda or cuda:N. By default the best that there is."""
+    parallel: Literal["ddp", "fsdp"] | None = None
+    """Whether several processes each hold the whole denoiser, or a slice. By default as accelerate was set, or ddp."""
+    memory: float | None = Field(default=None, gt=0)
+    """The gigabytes of the device's memory to fit within. By default what is free."""
+    gradient_checkpointing: bool | None = None
+    """Recompute the activations of every block, or of none. By default of as many as memory requires."""
+    quantize: Quantization | None = None
+    """Hold the denoiser's blocks in fewer bits. By default only if memory requires it."""
+    offload: float | None = Field(default=None, ge=0, le=1)
+    """The share of the denoiser's blocks to stream from CPU memory. By default what memory requires."""
+    quantize_text: Quantization | None = None
+    """Hold the text encoder's blocks in fewer bits. By default only if memory requires it."""
+    offload_text: float | None = Field(default=None, ge=0, le=1)
+    """The share of the text encoder's blocks to stream from CPU memory. By default what memory requires."""
+    vae_tile: int | None = Field(default=None, gt=0)
+    """Run the VAE on overlapping tiles of this many pixels, such as 512."""
+    no_text: Annotated[bool, Parameter(negative=())] = False
+    """Store no text embeddings: keep the text encoder loaded, and encode captions during training."""
+    store: Location | None = None
+    """The cache's folder or URL. By default ~/.cache/latentsmith/store."""
+
+    @field_serializer("datasets", "previews")
+    def _as_given(self, tables: list[Settings]) -> list[dict[str, Any]]:
+        return [table.model_dump(exclude_unset=True, exclude_none=True) for table in tables]
+
+    def all_datasets(self) -> list[DatasetSettings]:
+        """The source, the `[[datasets]]` and the regularisation pictures, each with every setting filled in."""
+        shared = self.model_dump(include=set(DataSettings.model_fields))
+        folders = {name: shared.pop(name) for name in ("source", "references", "masks")}
+        tables = [folders] * bool(self.source) + self._as_given(list(self.datasets))
+        if self.regularisation:
+            own = {"default_caption": self.regularisation_caption, "weight": self.regularisation_weight}
+            tables.append({"source": self.regularisation, "is_regularisation": True} | own)
+        return [
+            DatasetSettings.model_validate(
+                shared | (NOT_FOR_REGULARISATION if table.get("is_regularisation") else {}) | table
+            )
+            for table in tables
+        ]

@@ -7,7 +7,7 @@ from latentsmith.data.buckets import Buckets
 from latentsmith.data.dataset import Dataset, open_dataset
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family
-from latentsmith.families.registry import FAMILIES, open_model
+from latentsmith.families.registry import open_model
 from latentsmith.precompute.executors import LocalExecutor
 from latentsmith.precompute.job import CacheJob, CacheSummary
 from latentsmith.precompute.manifest import Manifest
@@ -23,10 +23,11 @@ from latentsmith.store.uses import User
 from latentsmith.training import resuming
 from latentsmith.training.batches import Batches
 from latentsmith.training.checkpoints import latest_checkpoint
+from latentsmith.training.config_files import gather_settings
 from latentsmith.training.loop import Loop
 from latentsmith.training.metrics import Metrics
 from latentsmith.training.previews import Previews
-from latentsmith.training.settings import TrainSettings, gather_settings
+from latentsmith.training.settings import TrainSettings
 from latentsmith.training.trainer import Trainer
 
 REBUILDS = 2  # A store that is damaged again and again has a failing disk.
@@ -67,9 +68,6 @@ def train(
         raise LatentsmithError(
             f"{given.model} is a LoRA run, not a base model. To go on with it, repeat its command with more --steps."
         )
-    if family.lora_targets is None:
-        trainable = " and ".join(kind.name for kind in FAMILIES if kind.lora_targets)
-        raise LatentsmithError(f"{family.name} can be cached and sampled, but only {trainable} can be trained.")
     if given.convolutions and family.convolution_targets is None:
         raise LatentsmithError(f"{family.name} has no convolutions to adapt. Leave out --convolutions.")
     if family.spec.trains_better_as:
@@ -80,7 +78,7 @@ def train(
     placement, folder = family.placement(given.device, given.dtype), RunFolder(local_path(given.out, "--out"))
     resolved = _resolve(given, family, placement)
     assert resolved.resolution is not None
-    buckets = Buckets(resolved.resolution, family.size_multiple, resolved.square)
+    buckets = Buckets(resolved.resolution[0], family.size_multiple, resolved.square)
     with resuming.claim(folder):
         for _ in range(REBUILDS):
             try:
@@ -95,7 +93,7 @@ def _resolve(given: TrainSettings, family: Family, placement: Placement) -> Trai
     """Fill in the defaults, and spell locations so that the run's config.toml works from any folder."""
     assert given.source is not None
     defaults = {
-        "resolution": family.spec.resolution,
+        "resolution": [family.spec.resolution],
         "alpha": float(given.rank),
         "ema": 0.999 if given.full else 0.0,
         "lr": 1e-5 if given.full else 1e-4,

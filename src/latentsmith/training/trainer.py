@@ -58,7 +58,7 @@ class Trainer:
         else:
             targets = family.lora_targets + (f"|{family.convolution_targets}" if settings.convolutions else "")
             add_trainable(self.network, targets, settings.rank, settings.alpha, settings.seed)
-        load = sum(p.numel() for p in self.network.parameters()) * settings.resolution**2 * settings.batch_size
+        load = sum(p.numel() for p in self.network.parameters()) * settings.resolution[0] ** 2 * settings.batch_size
         wanted = settings.gradient_checkpointing
         self.recomputes = load > CHECKPOINTING_LOAD if wanted is None else wanted
         if self.recomputes:

@@ -11,7 +11,10 @@ from torch import nn
 
 from latentsmith.errors import LatentsmithError, some
 from latentsmith.runtime.devices import Placement, explain_out_of_memory
+from latentsmith.runtime.extras import bitsandbytes
+from latentsmith.runtime.sharding import shard_like
 from latentsmith.runtime.tensor_files import open_tensors
+from latentsmith.weights.compact import make_compact, wide_layers
 from latentsmith.weights.component import Component
 
 LOADING = threading.Lock()  # Building a network without weights patches how every thread assigns parameters.
@@ -23,6 +26,8 @@ def build_empty(component: Component, build: Callable[[], Network]) -> Network:
     """Build with parameters on the meta device. Buffers are real, since some are computed and never saved."""
     from accelerate import init_empty_weights
 
+    with LOADING:
+        bitsandbytes()
     try:
         with LOADING, init_empty_weights(include_buffers=False):
             return build()
@@ -31,36 +36,55 @@ def build_empty(component: Component, build: Callable[[], Network]) -> Network:
 
 
 def fill(network: Network, component: Component, placement: Placement, rename: Rename = lambda key: key) -> Network:
-    """Each tensor goes straight to its device, so the peak is the network plus one tensor. Buffers stay float32."""
-    expected, buffers = network.state_dict(), dict(network.named_buffers())
-    # Layers that overflow float16, such as T5's last in each block, are named by their class.
-    wide = set(getattr(network, "_keep_in_fp32_modules", None) or ()) if placement.dtype == torch.float16 else set()
-    state, unknown = {}, []
-    with explain_out_of_memory(f"loading {component}", "Try --dtype bfloat16, or a device with more memory."):
-        for file in component.weight_files(lambda key: rename(key) is not None):
-            for key, read in _tensors(component.fetch(file)):
-                if (name := rename(key)) is None:
-                    continue
-                if name not in expected:
-                    unknown.append(key)
-                    continue
-                tensor = read()
-                if tensor.shape != expected[name].shape:
-                    raise LatentsmithError(
-                        f"In {component}, {key} has shape {list(tensor.shape)}, but its config.json calls for "
-                        f"{list(expected[name].shape)}. The weights and the config are from different models."
-                    )
-                dtype = placement.dtype if wide.isdisjoint(name.split(".")) else torch.float32
-                dtype = expected[name].dtype if name in buffers else dtype
-                # Always a copy: CPU kernels round differently with alignment, which only torch's allocator fixes.
-                state[name] = tensor.to(placement.device, dtype, copy=True)
-    missing = [name for name in expected if name not in state]
+    """Each tensor is quantized, offloaded or sharded as it is read, so the peak is the network plus one tensor.
+
+    Buffers stay float32. Parameters that already have values, such as an adapter's, are left as they are.
+    """
+    buffers = dict(network.named_buffers())
+    expected = {name: tensor for name, tensor in network.state_dict().items() if tensor.is_meta or name in buffers}
+    with LOADING:
+        compact, wide, state = make_compact(network, placement), wide_layers(network, placement), {}
+    with explain_out_of_memory(f"loading {component}", "Try --dtype bfloat16, or quantize or offload it."):
+        for name, tensor in _checked_tensors(component, expected, rename):
+            if name in compact:
+                compact[name].hold(tensor)
+                if placement.trained:
+                    state[name.removesuffix("weight") + "master"] = tensor.to(torch.float32, copy=True)
+                continue
+            dtype = torch.float32 if placement.trained or not wide.isdisjoint(name.split(".")) else placement.dtype
+            dtype = expected[name].dtype if name in buffers else dtype
+            # Always a copy: CPU kernels round differently with alignment, which only torch's allocator fixes.
+            state[name] = shard_like(tensor.to(placement.device, dtype, copy=True), expected[name])
+    with LOADING:
+        network.load_state_dict(state, assign=True, strict=False)
+        for name, buffer in network.named_buffers():
+            owner, _, attribute = name.rpartition(".")
+            setattr(network.get_submodule(owner), attribute, buffer.to(placement.device))
+    return network.eval().requires_grad_(False)
+
+
+def _checked_tensors(
+    component: Component, expected: dict[str, torch.Tensor], rename: Rename
+) -> Iterator[tuple[str, torch.Tensor]]:
+    missing, unknown = dict.fromkeys(expected), []
+    for file in component.weight_files(lambda key: rename(key) is not None):
+        for key, read in _tensors(component.fetch(file)):
+            if (name := rename(key)) is None:
+                continue
+            if name not in expected:
+                unknown.append(key)
+                continue
+            tensor = read()
+            if tensor.shape != expected[name].shape:
+                raise LatentsmithError(
+                    f"In {component}, {key} has shape {list(tensor.shape)}, but its config.json calls for "
+                    f"{list(expected[name].shape)}. The weights and the config are from different models."
+                )
+            missing.pop(name, None)
+            yield name, tensor
     if missing or unknown:
         faults = [f"{what} {some(keys, 3)}" for what, keys in (("lack", missing), ("have unknown", unknown)) if keys]
         raise LatentsmithError(f"The weights of {component} do not fit its config.json: they {'; they '.join(faults)}.")
-    with LOADING:
-        network.load_state_dict(state, assign=True)
-    return network.to(placement.device).eval().requires_grad_(False)
 
 
 def _tensors(path: Path) -> Iterator[tuple[str, Callable[[], torch.Tensor]]]:
