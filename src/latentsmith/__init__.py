@@ -7,6 +7,7 @@ from latentsmith.errors import LatentsmithError
 
 if TYPE_CHECKING:
     from latentsmith.data.dataset import open_dataset
+    from latentsmith.exporters.export import export
     from latentsmith.precompute.cache import cache
     from latentsmith.precompute.dataset import CachedDataset
     from latentsmith.precompute.embed import embed
@@ -15,12 +16,23 @@ if TYPE_CHECKING:
     from latentsmith.training.train import train
 
 __version__ = "0.1.0"
-__all__ = ["CachedDataset", "LatentsmithError", "cache", "embed", "open_dataset", "read_embeddings", "sample", "train"]
+__all__ = [
+    "CachedDataset",
+    "LatentsmithError",
+    "cache",
+    "embed",
+    "export",
+    "open_dataset",
+    "read_embeddings",
+    "sample",
+    "train",
+]
 
 _HOMES = {
     "CachedDataset": "precompute.dataset",
     "cache": "precompute.cache",
     "embed": "precompute.embed",
+    "export": "exporters.export",
     "read_embeddings": "precompute.embedding_files",
     "open_dataset": "data.dataset",
     "sample": "sampling.sample",

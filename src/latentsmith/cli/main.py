@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 from latentsmith import __version__
-from latentsmith.cli import caching, commands, store
+from latentsmith.cli import caching, commands, exporting, store
 from latentsmith.errors import LatentsmithError
 from latentsmith.runtime.progress import note
 
@@ -22,7 +22,14 @@ def build_app() -> App:
         default_parameter=Parameter(negative=()),
         result_action="return_value",
     )
-    jobs: list[Callable[..., None]] = [caching.cache, caching.embed, commands.train, commands.sample, commands.demo]
+    jobs: list[Callable[..., None]] = [
+        caching.cache,
+        caching.embed,
+        commands.train,
+        commands.sample,
+        exporting.export,
+        commands.demo,
+    ]
     for place, command in enumerate(jobs):
         app.command(command, sort_key=place)
     upkeep = App(name="store", help="Look after the cache of latents and text embeddings.")

@@ -148,7 +148,7 @@ class Family(ABC):
         return choose_placement(device, dtype, self.text.half_dtype)
 
     def component(self, folder: str) -> Component:
-        return Component(self.located.repository, folder)
+        return self.located.component(folder)
 
     @cached_property
     def pipeline_config(self) -> dict[str, Any]:

@@ -27,9 +27,16 @@ ALIASES = {alias: target for family in FAMILIES for alias, target in family.alia
 NETWORK_FOLDERS = ("unet", "transformer", "text_encoder", "text_encoder_2")
 
 
-def open_model(model: PathLike, vae: PathLike | None = None, downloads: PathLike | None = None) -> Family:
+def open_model(
+    model: PathLike,
+    vae: PathLike | None = None,
+    downloads: PathLike | None = None,
+    *,
+    text_encoder: Sequence[PathLike] = (),
+    model_yaml: PathLike | None = None,
+) -> Family:
     """Open an alias, a Hub id, a URL, a diffusers folder or a run folder. Only configs are read."""
-    located = Locator(ALIASES, downloads).locate(model, vae)
+    located = Locator(ALIASES, downloads).locate(model, vae, text_encoder, model_yaml)
     if _is_lone(located):
         raise LatentsmithError(
             f"{located.repository.name} is one network, not a whole model with a model_index.json. "

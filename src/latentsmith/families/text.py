@@ -51,6 +51,10 @@ class Tower(ABC):
             "shapes": self.shapes,
         }
 
+    def module_of(self, path: str) -> str:
+        """The network's path for a module on disk, or nothing if it is not loaded."""
+        return (self._rename(f"{path}.weight") or "").removesuffix(".weight")
+
     def empty(self) -> nn.Module:
         return build_empty(self.files, self._build)
 

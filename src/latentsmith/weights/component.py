@@ -10,6 +10,7 @@ from typing import Any
 
 from latentsmith.runtime.threads import map_ahead
 from latentsmith.weights.repository import Repository
+from latentsmith.weights.stored import Weights
 
 # In order of preference. The Hub often holds several of these for one network, and only one is downloaded.
 WEIGHT_FILES = [
@@ -32,14 +33,25 @@ INCIDENTAL = ("_diffusers_version", "_name_or_path", "name_or_path", "transforme
 
 @dataclass(frozen=True)
 class Component:
+    """`folder` is its name in the pipeline. A part that came from elsewhere is `within` another folder there.
+
+    `edit` changes its tensors as they are read.
+    """
+
     repository: Repository
     folder: str
+    within: str | None = None
+    edit: Callable[[Weights], Weights] | None = None
 
     def __str__(self) -> str:
-        return posixpath.join(self.repository.name, self.folder).rstrip("/")
+        return posixpath.join(self.repository.name, self._file("")).rstrip("/")
 
     def _file(self, name: str) -> str:
-        return posixpath.join(self.folder, name)
+        return posixpath.join(self.folder if self.within is None else self.within, name)
+
+    def arrange(self, stored: Weights) -> Weights:
+        """From the tensors of its files to its own."""
+        return self.edit(stored) if self.edit else stored
 
     def _has(self, name: str) -> bool:
         return self._file(name) in self.repository.files
@@ -84,7 +96,7 @@ class Component:
 
     def copy_to(self, folder: Path) -> None:
         """Copy the configs, any vocabulary and one set of weights, named so that diffusers needs no `variant`."""
-        present = [posixpath.basename(f) for f in self.repository.files if posixpath.dirname(f) == self.folder]
+        present = [name for file in self.repository.files if self._file(name := posixpath.basename(file)) == file]
         copies = {name: name for name in present if name.endswith(("config.json", ".jinja", *TOKENIZER_FILES))}
         if any(self._has(name) for name in WEIGHT_FILES):
             copies |= {name: name for name in self.weight_files()}

@@ -1,8 +1,7 @@
 """Building a network empty, and filling it tensor by tensor. A missing, unknown or misshapen tensor is an error."""
 
-import pickle
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,9 +12,9 @@ from latentsmith.errors import LatentsmithError, some
 from latentsmith.runtime.devices import Placement, explain_out_of_memory
 from latentsmith.runtime.extras import bitsandbytes
 from latentsmith.runtime.sharding import shard_like
-from latentsmith.runtime.tensor_files import open_tensors
 from latentsmith.weights.compact import make_compact, wide_layers
 from latentsmith.weights.component import Component
+from latentsmith.weights.stored import FP8, Shapes, Weights, open_stored, scaled_back, shapes_of
 
 LOADING = threading.Lock()  # Building a network without weights patches how every thread assigns parameters.
 Network = TypeVar("Network", bound=nn.Module)
@@ -45,7 +44,10 @@ def fill(network: Network, component: Component, placement: Placement, rename: R
     with LOADING:
         compact, wide, state = make_compact(network, placement), wide_layers(network, placement), {}
     with explain_out_of_memory(f"loading {component}", "Try --dtype bfloat16, or quantize or offload it."):
-        for name, tensor in _checked_tensors(component, expected, rename):
+        for name, lazy in fitting_weights(component, shapes_of(expected), rename).items():
+            tensor = lazy.read()
+            if tensor.dtype in FP8:  # Few operations take these, and every value fits in 16 bits.
+                tensor = tensor.bfloat16()
             if name in compact:
                 compact[name].hold(tensor)
                 if placement.trained:
@@ -63,42 +65,43 @@ def fill(network: Network, component: Component, placement: Placement, rename: R
     return network.eval().requires_grad_(False)
 
 
-def _checked_tensors(
-    component: Component, expected: dict[str, torch.Tensor], rename: Rename
-) -> Iterator[tuple[str, torch.Tensor]]:
-    missing, unknown = dict.fromkeys(expected), []
-    for file in component.weight_files(lambda key: rename(key) is not None):
-        for key, read in _tensors(component.fetch(file)):
-            if (name := rename(key)) is None:
-                continue
-            if name not in expected:
-                unknown.append(key)
-                continue
-            tensor = read()
-            if tensor.shape != expected[name].shape:
-                raise LatentsmithError(
-                    f"In {component}, {key} has shape {list(tensor.shape)}, but its config.json calls for "
-                    f"{list(expected[name].shape)}. The weights and the config are from different models."
-                )
-            missing.pop(name, None)
-            yield name, tensor
+def read_weights(component: Component, wanted: Callable[[str], bool] = lambda key: True) -> Weights:
+    """By the names that a diffusers folder gives them. Shards with no wanted tensor are left out."""
+    stored: Weights = {}
+    for file in component.weight_files(wanted):
+        stored |= _tensors(component.fetch(file))
+    return component.arrange(stored)
+
+
+def _tensors(path: Path) -> Weights:
+    return scaled_back(open_stored(path).tensors, path)
+
+
+def fitting_weights(component: Component, expected: Shapes, rename: Rename) -> Weights:
+    """The component's tensors by the network's names, once it is known that they are exactly those expected."""
+    weights, unknown = {}, []
+    for key, tensor in read_weights(component, lambda key: rename(key) is not None).items():
+        if (name := rename(key)) is None:
+            continue
+        if name not in expected:
+            unknown.append(key)
+        elif tensor.shape != expected[name]:
+            raise LatentsmithError(
+                f"In {component}, {key} has shape {list(tensor.shape)}, but its config calls for "
+                f"{list(expected[name])}. The weights and the config are from different models."
+            )
+        weights[name] = tensor
+    check_complete(str(component), [name for name in expected if name not in weights], unknown)
+    return weights
+
+
+def check_complete(whose: str, missing: list[str], unknown: list[str]) -> None:
     if missing or unknown:
         faults = [f"{what} {some(keys, 3)}" for what, keys in (("lack", missing), ("have unknown", unknown)) if keys]
-        raise LatentsmithError(f"The weights of {component} do not fit its config.json: they {'; they '.join(faults)}.")
-
-
-def _tensors(path: Path) -> Iterator[tuple[str, Callable[[], torch.Tensor]]]:
-    if path.suffix == ".safetensors":
-        with open_tensors(path) as file:
-            for key in file.offset_keys():
-                yield key, lambda key=key: file.get_tensor(key)  # type: ignore[misc]
-        return
-    try:  # Older Hub models have only this format. `weights_only` admits tensors and runs no code.
-        state = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
-        raise LatentsmithError(f"{path} is damaged, or holds more than tensors. Use a safetensors copy.") from error
-    for key in list(state):
-        yield key, lambda key=key: state.pop(key)  # type: ignore[misc]
+        raise LatentsmithError(
+            f"The weights of {whose} do not fit the network: they {'; they '.join(faults)}. "
+            "The file is damaged, or is of another architecture."
+        )
 
 
 def load_tokenizer(component: Component, pad_with_end: bool = False) -> Any:

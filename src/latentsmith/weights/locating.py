@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from latentsmith.errors import LatentsmithError, did_you_mean
 from latentsmith.runtime.files import PathLike, absolute, is_url
@@ -20,11 +21,22 @@ WEIGHT_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".bin", ".gguf")
 
 @dataclass(frozen=True)
 class Located:
-    """A model's files, with the VAE that replaces its own, and the LoRA of the run that it was named by."""
+    """A model's files, the parts that replace or complete its own, and the LoRA of the run that it was named by.
+
+    `named` has the arguments that find the same parts again from any working folder.
+    """
 
     repository: Repository
-    vae: Component
+    named: dict[str, Any]
+    parts: dict[str, Component]
     loras: tuple[Path, ...] = ()
+
+    def component(self, folder: str) -> Component:
+        return self.parts.get(folder) or Component(self.repository, folder)
+
+    @property
+    def vae(self) -> Component:
+        return self.component("vae")
 
     @property
     def has_own_vae(self) -> bool:
@@ -38,7 +50,13 @@ class Locator:
     aliases: Mapping[str, str]
     downloads: PathLike | None = None
 
-    def locate(self, model: PathLike, vae: PathLike | None = None) -> Located:
+    def locate(
+        self,
+        model: PathLike,
+        vae: PathLike | None = None,
+        text_encoder: Sequence[PathLike] = (),
+        model_yaml: PathLike | None = None,
+    ) -> Located:
         """A diffusers folder of that name comes first, then an alias, a run folder, and the Hub."""
         name, run = os.fspath(model), RunFolder(Path(absolute(model)))
         is_pipeline = os.path.isfile(run.path / "model_index.json")
@@ -50,10 +68,14 @@ class Locator:
             return self._locate_run(run, config, vae)
         else:
             repository = self._open(name)
+        if text_encoder or model_yaml:
+            raise LatentsmithError("--text-encoder and --model-yaml go with a single-file checkpoint.")
+        named = {"model": repository.name, "vae": None, "text_encoder": None, "model_yaml": None}
         if vae is None:
-            return Located(repository, Component(repository, "vae"))
+            return Located(repository, named, {})
         other = self.locate(vae).repository
-        return Located(repository, Component(other, "vae" if "vae/config.json" in other.files else ""))
+        part = Component(other, "vae", "vae" if "vae/config.json" in other.files else "")
+        return Located(repository, named | {"vae": other.name}, {"vae": part})
 
     def _locate_run(self, run: RunFolder, config: Mapping[str, object], vae: PathLike | None) -> Located:
         if not (run.model if config.get("full") else run.lora).exists():

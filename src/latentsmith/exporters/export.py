@@ -1,0 +1,43 @@
+"""`export`: a model or its LoRAs, written for another program, and checked before they are called done."""
+
+import inspect
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+from latentsmith.errors import LatentsmithError, did_you_mean
+from latentsmith.exporters.source import open_source
+from latentsmith.runtime.files import PathLike, local_path
+from latentsmith.sampling.request import LoraChoice
+
+# Each is a `module:function` of this package, called as `function(source, out, verify=..., **options)`.
+# Its other keywords are the options that the target takes, and it returns its part of the summary.
+TARGETS = {
+    "diffusers": "models:export_diffusers",
+}
+
+
+def export(
+    model: PathLike,
+    *,
+    to: str,
+    out: PathLike,
+    lora: LoraChoice | Sequence[LoraChoice] = (),
+    dtype: str | None = None,
+    no_verify: bool = False,
+    vae: PathLike | None = None,
+    text_encoder: Sequence[PathLike] = (),
+    model_yaml: PathLike | None = None,
+) -> dict[str, Any]:
+    """Write `model`, with its LoRAs, in the format `to`. The summary says what was written, and how it was checked."""
+    if to not in TARGETS:
+        raise LatentsmithError(f"Cannot export to {to!r}.{did_you_mean(to, TARGETS)} Use {', '.join(TARGETS)}.")
+    module, _, function = TARGETS[to].partition(":")
+    write = getattr(import_module(f"latentsmith.exporters.{module}"), function)
+    options: dict[str, Any] = {"dtype": dtype}
+    given = {name: value for name, value in options.items() if value not in (None, (), [])}
+    if unused := [name for name in given if name not in inspect.signature(write).parameters]:
+        raise LatentsmithError(f"--{unused[0].replace('_', '-')} does not apply to --to {to}. Leave it out.")
+    path = local_path(out, "--out")
+    source = open_source(model, lora, vae=vae, text_encoder=text_encoder, model_yaml=model_yaml)
+    return {"to": to, "out": str(path)} | source.description | dict(write(source, path, verify=not no_verify, **given))
