@@ -256,6 +256,8 @@ def test_a_repeated_key_is_listed(read):
         (JOB + "    - {type: sd_trainer}", "one process, and lists 2"),
         ("job: extension", "one process, and lists 0"),
         (JOB.replace("name: fox_v1", ""), r"config\.name is missing"),
+        (JOB.replace("fox_v1", r'"fox\0"'), "name must be a folder's name"),
+        ({"datasets.0.resolution": 1e308}, "up to 8192"),
         ({"train.steps": "many"}, r"config\.process\[0\]\.train\.steps must be a whole number from 1 up, not 'many'"),
         ({"train.lr": float("nan")}, r"train\.lr must be a number"),
         ({"train.dtype": "bf17"}, "fp32, bf16 or fp16"),

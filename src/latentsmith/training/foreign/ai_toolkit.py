@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
@@ -56,8 +57,8 @@ def translate(reading: Reading, document: Keys) -> dict[str, Any]:
     top = Table(reading, document)
     config = top.table("config")
     reading.name = config.text("name")
-    if len(reading.name or "") > MAX_NAME:
-        raise config.error("name", f"is over {MAX_NAME} characters, which no folder's name is.")
+    if reading.name and (len(reading.name) > MAX_NAME or re.search("[\0-\x1f\ud800-\udfff]", reading.name)):
+        raise config.wrong("name", f"a folder's name, of at most {MAX_NAME} characters")
     process = _process(top, config)
     model, train = process.table("model"), process.table("train")
     arch, settings = _model(model, train)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from latentsmith.data.buckets import MAX_RESOLUTION
 from latentsmith.errors import LatentsmithError, did_you_mean
 from latentsmith.runtime.files import is_url
 from latentsmith.training.documents import VARIABLE, Keys
@@ -209,8 +210,8 @@ class Table:
     def sides(self, key: str) -> list[int]:
         """512, [512, 768] or "512,768"."""
         sides = [as_number(part) for each in self.items(key) for part in str(each).strip("[]").split(",")]
-        if not all(side and side > 0 and side % 1 == 0 for side in sides):
-            raise self.wrong(key, "a number of pixels, or a list of them")
+        if not all(side and 0 < side <= MAX_RESOLUTION and side % 1 == 0 for side in sides):
+            raise self.wrong(key, f"a number of pixels up to {MAX_RESOLUTION}, or a list of them")
         return [int(side) for side in sides if side]
 
     def location(self, key: str) -> str | None:
