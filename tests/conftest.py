@@ -109,3 +109,34 @@ def train(photos, models, tmp_path):
         return tmp_path / out
 
     return run
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """Every batch that a step trains on."""
+    from latentsmith.training.trainer import Trainer
+
+    batches, step = [], Trainer.train_step
+    monkeypatch.setattr(Trainer, "train_step", lambda self, these: batches.extend(these) or step(self, these))
+    return batches
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """For each step: its `batches`, the `weights` that it began with, and its `gradients` after clipping."""
+    from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+    from latentsmith.training.trainer import Trainer
+
+    taken, step = [], Trainer.train_step
+
+    def watched(self, batches):
+        weights = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
+        taken.append(SimpleNamespace(batches=batches, weights=weights, gradients={}))
+        with register_optimizer_step_pre_hook(
+            lambda *_: taken[-1].gradients.update({name: p.grad.clone() for name, p in self.parameters.items()})
+        ):
+            return step(self, batches)
+
+    monkeypatch.setattr(Trainer, "train_step", watched)
+    return taken

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from latentsmith.training.settings import TrainSettings, gather_settings
+from latentsmith.training.config_files import gather_settings
+from latentsmith.training.settings import TrainSettings
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -1,11 +1,7 @@
 import gc
 import math
-import statistics
-import tomllib
 from collections import Counter
 
-import diffusers
-import peft
 import pytest
 import torch
 from PIL import Image
@@ -15,73 +11,10 @@ from support.runs import PARITY_DB, QUIET, metric, ours, state
 
 import latentsmith
 from latentsmith import LatentsmithError
-from latentsmith.diffusion.flow import Flow
 from latentsmith.encoders.base import TextEncoder
 from latentsmith.families.autoencoder import Decoder, Encoder
 from latentsmith.training import previews
 from latentsmith.training.trainer import Trainer
-
-
-@pytest.fixture
-def seen(monkeypatch):
-    """Every batch that a step trains on."""
-    batches, step = [], Trainer.train_step
-    monkeypatch.setattr(Trainer, "train_step", lambda self, these: batches.extend(these) or step(self, these))
-    return batches
-
-
-def stock_loss(pipeline, batch):
-    """One batch's loss, as diffusers' own training scripts compute it."""
-    clean, noise, hidden = batch.clean, batch.noise, batch.conditioning["hidden"]
-    if hasattr(pipeline, "unet"):
-        scheduler, times = (
-            diffusers.DDPMScheduler.from_config(pipeline.scheduler.config),
-            (batch.quantile * 1000).long(),
-        )
-        target = noise if scheduler.config.prediction_type == "epsilon" else scheduler.get_velocity(clean, noise, times)
-        prediction = pipeline.unet(scheduler.add_noise(clean, noise, times), times, hidden).sample
-    else:
-        from diffusers.pipelines.flux.pipeline_flux import calculate_shift
-
-        unshifted = torch.tensor([statistics.NormalDist().inv_cdf(q) for q in batch.quantile.tolist()]).sigmoid()
-        sigma = pipeline.scheduler.time_shift(calculate_shift(clean[0, 0].numel()), 1.0, unshifted)
-        noisy, target = torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1)), pipeline._pack_latents(noise - clean)
-        ids = {"img_ids": pipeline._prepare_latent_ids(clean), "txt_ids": pipeline._prepare_text_ids(hidden)}
-        prediction = pipeline.transformer(pipeline._pack_latents(noisy), hidden, sigma, **ids).sample
-    return torch.nn.functional.mse_loss(prediction, target)
-
-
-@pytest.mark.parametrize("name", ["sd15", "sd15-v", "klein"])
-def test_steps_match_plain_diffusers_and_peft(train, models, seen, name):
-    """With uneven accumulated batches, clipping and alpha unlike rank."""
-    run = train(name, batch_size=2, accumulate=3, alpha=8, lr=1e-2, max_grad_norm=0.001, seed=3)
-    assert sorted(len(batch.clean) for batch in seen[:3]) == [1, 1, 2]
-    pipeline, trained = stock.load(models(name)), state(run, 2)
-    network = stock.denoiser(pipeline)
-    torch.manual_seed(3)
-    network.add_adapter(
-        peft.LoraConfig(r=4, lora_alpha=8, target_modules="|".join({k.partition(".lora_")[0] for k in trained}))
-    )
-    weights = {key: value for key, value in network.named_parameters() if value.requires_grad}
-    optimizer = torch.optim.AdamW(weights.values(), lr=1e-2)
-    for step in (1, 2):
-        loss = sum(stock_loss(pipeline, batch) * len(batch.clean) / 4 for batch in seen[3 * step - 3 : 3 * step])
-        loss.backward()
-        norm = torch.nn.utils.clip_grad_norm_(weights.values(), 0.001)
-        optimizer.step()
-        optimizer.zero_grad()
-        assert metric(run, "loss")[step] == pytest.approx(loss.item(), rel=1e-5)
-        assert metric(run, "grad_norm")[step] == pytest.approx(norm.item(), rel=1e-3) and norm > 0.001
-    torch.testing.assert_close(trained, weights, rtol=0, atol=1e-3)
-
-
-def test_flow_times_are_logit_normal_and_noisier_for_large_pictures():
-    def times(side):
-        clean = torch.zeros(3, 1, side, side)
-        return Flow({}, None).add_noise(clean, clean, torch.tensor([0.15866, 0.5, 0.84134])).time.logit().tolist()
-
-    assert times(16) == pytest.approx([-0.5, 0.5, 1.5], abs=1e-3)
-    assert times(64) == pytest.approx([0.15, 1.15, 2.15], abs=1e-3)
 
 
 def test_each_picture_keeps_its_caption_and_its_repeats(train, models, tmp_path, seen):
@@ -224,40 +157,3 @@ def test_a_run_inside_its_source_is_not_read_as_pictures(photos, models):
         settings = QUIET | {"steps": steps, "preview_every": 1, "preview_steps": 1, "trigger": "ohwx"}
         summary = latentsmith.train(photos, models("sd15"), photos / "run", **settings)
         assert (summary["cache"]["samples"], summary["cache"]["skipped"]) == (4, [])
-
-
-def test_settings_from_a_file_under_flags(photos, models, tmp_path, cli):
-    text = (
-        f"source = 'photos'\r\nmodel = '{models('sd15')}'\r\nout = 'run'\r\nsteps = 9\r\nLR = 2e-4\r\nsquare = true\r\n"
-    )
-    write_files(tmp_path, {"job.toml": f"{text}preview-every = 0\ntrigger = 'café'".encode("utf-8-sig")})
-    assert cli("train", "--config", tmp_path / "job.toml", "--steps", 1, "--no-square").code == 0
-    recorded = tomllib.loads((tmp_path / "run/config.toml").read_text())
-    assert [recorded[key] for key in ("steps", "lr", "square", "trigger", "source")] == [
-        1,
-        2e-4,
-        False,
-        "café",
-        str(photos),
-    ]
-    again = cli("train", "--config", tmp_path / "run/config.toml", "--out", tmp_path / "run", "--steps", 2, "--json")
-    assert (again.json["resumed_from"], again.json["steps"]) == (1, 2)
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("rnak = 4", r"Unknown setting 'rnak' in .*job.toml. Did you mean 'rank'"),
-        ("[train]\nrank = 4", r"Unknown section \[train\]"),
-        ("rank = 0", "rank = 0 in .*greater than 0"),
-        ("lr = nan", "finite"),
-        ("lr_schedule = 'cos'", "'cosine'"),
-        ('store = "C:\\cache"', "single quotes"),
-        ("save_every = 1\nsave-every = 2", "twice"),
-    ],
-)
-def test_bad_settings_are_refused_by_name(tmp_path, text, words):
-    write_files(tmp_path, {"job.toml": text})
-    with pytest.raises(LatentsmithError, match=words):
-        latentsmith.train("photos", "sd15", tmp_path / "run", config=tmp_path / "job.toml")
-    assert not (tmp_path / "run").exists()

@@ -192,7 +192,7 @@ BUILDERS = {
     "flux2-dev": flux2_dev,
     "reason1": reason1,
 }
-TRAINABLE = ["sd15", "klein"]
+TRAINABLE = ["sd15", "klein"]  # A UNet and a transformer, for what training does alike in every family.
 FAMILIES = [*TRAINABLE, "lcm", "sdxl", "flux1-dev", "flux1-schnell", "flux2-dev"]
 
 
@@ -223,12 +223,13 @@ def _load_flux2_dev(folder):
     )
 
 
-def load(folder, sampler=None):
+def load(folder, sampler=None, name=None):
     """The stock pipeline, with the diffusers scheduler that a sampler's name stands for."""
-    sampler = sampler or ("lcm" if folder.name == "lcm" else "euler")
-    if folder.name == "flux2-dev":
+    name = name or folder.name
+    sampler = sampler or ("lcm" if name == "lcm" else "euler")
+    if name == "flux2-dev":
         pipeline = _load_flux2_dev(folder)
-    elif folder.name == "lcm" and sampler != "lcm":  # Its own pipeline takes no other scheduler.
+    elif name == "lcm" and sampler != "lcm":  # Its own pipeline takes no other scheduler.
         pipeline = diffusers.StableDiffusionPipeline.from_pretrained(folder, dtype=torch.float32)
     else:
         pipeline = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.float32)
@@ -252,8 +253,9 @@ def denoiser(pipeline):
     return pipeline.unet if hasattr(pipeline, "unet") else pipeline.transformer
 
 
-def draw(pipeline, prompt, *, size=(64, 64), steps=3, guidance=3.0, seed=0, negative=None):
+def draw(pipeline, prompt, *, size=(64, 64), steps=3, guidance=3.0, seed=0, negative=None, references=None):
     options = {"width": size[0], "height": size[1], "num_inference_steps": steps, "guidance_scale": guidance}
+    options |= {"image": references} if references else {}
     if isinstance(pipeline, diffusers.FluxPipeline):
         options["max_sequence_length"] = 512 if pipeline.transformer.config.guidance_embeds else 256
     if negative and hasattr(pipeline, "unet"):

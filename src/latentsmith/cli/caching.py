@@ -6,20 +6,26 @@ from cyclopts import Parameter
 
 import latentsmith
 from latentsmith.cli.options import (
+    FLATTENED,
     Devices,
     Dtype,
     Json,
+    Memory,
     Model,
+    ModelYaml,
+    OffloadText,
+    QuantizeText,
     Ray,
-    Resolution,
     Source,
-    Square,
     Store,
+    TextEncoder,
     Trigger,
     Vae,
+    VaeTile,
     Workers,
     show,
 )
+from latentsmith.data.preparation import Preparation
 from latentsmith.errors import LatentsmithError, UnfinishedError
 
 
@@ -29,9 +35,7 @@ def cache(
     *,
     model: Annotated[Model, Parameter(alias="--model-name")],
     store: Store = None,
-    resolution: Resolution = None,
-    square: Square = False,
-    trigger: Trigger = None,
+    preparation: Annotated[Preparation | None, FLATTENED] = None,
     no_text: bool = False,
     batch_size: int | None = None,
     ray: Ray = None,
@@ -42,8 +46,14 @@ def cache(
     cache_dir: str | None = None,
     seed: int = 0,
     vae: Vae = None,
+    text_encoder: TextEncoder = None,
+    model_yaml: ModelYaml = None,
     device: Devices = None,
     dtype: Dtype = None,
+    memory: Memory = None,
+    quantize_text: QuantizeText = None,
+    offload_text: OffloadText = None,
+    vae_tile: VaeTile = None,
     json: Json = False,
 ) -> None:
     """Encode a dataset's pictures and captions into the store.
@@ -65,9 +75,6 @@ def cache(
             source or data_dir or "",
             model,
             store=store,
-            resolution=resolution,
-            square=square,
-            trigger=trigger,
             no_text=no_text,
             batch_size=batch_size,
             ray=ray,
@@ -77,8 +84,15 @@ def cache(
             cache_dir=cache_dir,
             seed=seed,
             vae=vae,
+            text_encoder=text_encoder or (),
+            model_yaml=model_yaml,
             device=device,
             dtype=dtype,
+            memory=memory,
+            quantize_text=quantize_text,
+            offload_text=offload_text,
+            vae_tile=vae_tile,
+            **preparation.model_dump(exclude_unset=True) if preparation else {},
         )
     except UnfinishedError as error:
         _show_cached(error.summary, json)
@@ -106,6 +120,7 @@ def dump(
     trigger: Trigger = None,
     seed: int = 0,
     vae: Vae = None,
+    text_encoder: TextEncoder = None,
     device: Devices = None,
     dtype: Dtype = None,
     json: Json = False,
@@ -117,7 +132,8 @@ def dump(
         resolution: The side of the square crops. By default 1024.
         seed: For the draw from each posterior.
     """
-    options: dict[str, Any] = {"store": store, "resolution": resolution, "trigger": trigger, "seed": seed, "vae": vae}
+    options: dict[str, Any] = {"store": store, "seed": seed, "vae": vae, "text_encoder": text_encoder}
+    options["preparation"] = Preparation.given(resolution=resolution, trigger=trigger)
     cache(source, model=model, output_dir=out, device=device, dtype=dtype, json=json, **options)
 
 

@@ -1,5 +1,6 @@
 """The commands that train and draw, each a thin wrapper on the function of the same name."""
 
+import os
 import sys
 from contextlib import redirect_stdout
 from typing import Annotated, Literal
@@ -7,7 +8,23 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 import latentsmith
-from latentsmith.cli.options import Device, Dtype, Json, Model, Vae, show
+from latentsmith.cli.options import (
+    FLATTENED,
+    Device,
+    Dtype,
+    Json,
+    Memory,
+    Model,
+    ModelYaml,
+    Offload,
+    OffloadText,
+    Quantize,
+    QuantizeText,
+    TextEncoder,
+    Vae,
+    VaeTile,
+    show,
+)
 from latentsmith.training.settings import TrainSettings
 
 
@@ -15,21 +32,19 @@ def train(
     source: Annotated[str | None, Parameter(help=TrainSettings.model_fields["source"].description)] = None,
     /,
     *,
-    settings: Annotated[
-        TrainSettings | None,
-        Parameter(name="*", negative_bool="no-", negative=None, negative_iterable=(), negative_none=()),
-    ] = None,
+    settings: Annotated[TrainSettings | None, FLATTENED] = None,
     config: str | None = None,
     json: Json = False,
 ) -> None:
     """Train a LoRA, or a whole model, on a dataset. The same command resumes.
 
     Args:
-        config: A TOML file of these settings. Flags override it.
+        config: A TOML file of these settings, an ai-toolkit job or a kohya dataset file. Flags override it.
     """
     given = settings.model_dump(exclude_unset=True) if settings else {}
     summary = latentsmith.train(config=config, **given | ({"source": source} if source else {}))
-    show(summary, f"Trained {summary['steps']} steps. Wrote {summary['weights']} and {summary['report']}", json)
+    if not int(os.environ.get("RANK", 0)):
+        show(summary, f"Trained {summary['steps']} steps. Wrote {summary['weights']} and {summary['report']}", json)
 
 
 def sample(
@@ -45,11 +60,21 @@ def sample(
     negative: str = "",
     sampler: Literal["euler", "dpmpp-2m", "ddim", "lcm"] | None = None,
     seed: int = 0,
+    reference: list[str] | None = None,
+    match_target_size: Annotated[bool | None, Parameter(negative="--no-match-target-size")] = None,
     refiner: str | None = None,
     refine_from: float = 0.8,
     vae: Vae = None,
+    text_encoder: TextEncoder = None,
+    model_yaml: ModelYaml = None,
     device: Device = None,
     dtype: Dtype = None,
+    memory: Memory = None,
+    quantize: Quantize = None,
+    offload: Offload = None,
+    quantize_text: QuantizeText = None,
+    offload_text: OffloadText = None,
+    vae_tile: VaeTile = None,
     json: Json = False,
 ) -> None:
     """Draw a picture from a prompt.
@@ -58,12 +83,14 @@ def sample(
         prompt: What to draw.
         out: The picture's file: .png, .jpg, .webp or .tif.
         lora: FILE or FILE:STRENGTH; may be repeated. A run folder stands for its LoRA.
-        size: WIDTHxHEIGHT. By default the model's own.
+        size: WIDTHxHEIGHT. By default that of the first reference, or the model's own.
         steps: Sampling steps. By default the model's own.
         guidance: How strongly to follow the prompt; 1 turns guidance off. By default the model's own.
         negative: What to steer away from.
         sampler: By default euler, or lcm for a consistency model.
         seed: The same seed gives the noise that diffusers draws from a CPU generator.
+        reference: A picture for FLUX.2 to edit or to draw from; may be repeated.
+        match_target_size: Resize each reference to the area that is drawn. By default as the run was trained.
         refiner: A second model of the same family, such as sdxl-refiner, to take the last steps.
         refine_from: How far from noise to picture the refiner takes over.
     """
@@ -78,11 +105,21 @@ def sample(
         negative=negative,
         sampler=sampler,
         seed=seed,
+        reference=reference or (),
+        match_target_size=match_target_size,
         refiner=refiner,
         refine_from=refine_from,
         vae=vae,
+        text_encoder=text_encoder or (),
+        model_yaml=model_yaml,
         device=device,
         dtype=dtype,
+        memory=memory,
+        quantize=quantize,
+        offload=offload,
+        quantize_text=quantize_text,
+        offload_text=offload_text,
+        vae_tile=vae_tile,
     )
     show({"out": out} | image.info["settings"], f"Wrote {out}", json)
 

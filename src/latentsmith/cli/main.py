@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
+from pydantic import ValidationError
 
 from latentsmith import __version__
 from latentsmith.cli import caching, commands, exporting, store
@@ -45,7 +46,11 @@ def run(arguments: Sequence[str]) -> int:
     try:
         return int(build_app()(list(arguments), exit_on_error=False, print_error=False) or 0)
     except CycloptsError as error:
-        note(f"Error: {error} See --help.")
+        faults = error.__cause__.errors() if isinstance(error.__cause__, ValidationError) else []
+        said = " ".join(
+            f"--{str(f['loc'][0]).replace('_', '-')} {f['input']}: {f['msg'].replace('Input', 'it')}." for f in faults
+        )
+        note(f"Error: {said or error} See --help.")
     except LatentsmithError as error:
         note(f"Error: {error}")
     except KeyboardInterrupt:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 from latentsmith.runtime.progress import printable
-from latentsmith.training.settings import TrainSettings
+from latentsmith.training.settings import Quantization, TrainSettings
 
 
 def _as_in_training(name: str) -> Parameter:
@@ -16,11 +16,10 @@ def _as_in_training(name: str) -> Parameter:
 
 Source = Annotated[str, _as_in_training("source")]
 Model = Annotated[
-    str, Parameter(help="An alias such as klein-4b or sd15, a Hub id, a diffusers folder or a run folder.")
+    str,
+    Parameter(help="An alias such as klein-4b or sd15, a Hub id, a diffusers folder, a checkpoint or a run folder."),
 ]
 Store = Annotated[str | None, _as_in_training("store")]
-Resolution = Annotated[int | None, _as_in_training("resolution")]
-Square = Annotated[bool, _as_in_training("square")]
 Trigger = Annotated[str | None, _as_in_training("trigger")]
 Vae = Annotated[str | None, _as_in_training("vae")]
 Device = Annotated[str | None, _as_in_training("device")]
@@ -31,6 +30,15 @@ Dtype = Annotated[
     Literal["float32", "bfloat16", "float16"] | None,
     Parameter(help="The precision to compute in. By default 16 bits on a GPU, and float32 on a CPU."),
 ]
+TextEncoder = Annotated[list[str] | None, _as_in_training("text_encoder")]
+ModelYaml = Annotated[str | None, _as_in_training("model_yaml")]
+Memory = Annotated[float | None, _as_in_training("memory")]
+Quantize = Annotated[Quantization | None, _as_in_training("quantize")]
+Offload = Annotated[float | None, _as_in_training("offload")]
+QuantizeText = Annotated[Quantization | None, _as_in_training("quantize_text")]
+OffloadText = Annotated[float | None, _as_in_training("offload_text")]
+VaeTile = Annotated[int | None, _as_in_training("vae_tile")]
+FLATTENED = Parameter(name="*", negative_bool="no-", negative=None, negative_iterable=(), negative_none=())
 Json = Annotated[bool, Parameter(help="Print one JSON summary on standard output.")]
 
 

@@ -16,12 +16,13 @@ GRID = 16  # Sides move in steps of a sixteenth of the resolution: 64 pixels at 
 
 @dataclass(frozen=True)
 class Crop:
-    """Resize to `resized`, then cut `size` out at (`left`, `top`). Pairs are width, height."""
+    """Resize to `resized`, cut `size` out at (`left`, `top`), and mirror it if `flip`. Pairs are width, height."""
 
     resized: tuple[int, int]
     left: int
     top: int
     size: tuple[int, int]
+    flip: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Captions: from files and cells, and with a trigger word."""
+"""Captions: from files and cells."""
 
 import json
 import math
@@ -32,20 +32,26 @@ def tidy(text: str) -> str:
     return well_formed(text).replace("\0", "").replace("\r\n", "\n").replace("\r", "\n").strip().lstrip("\ufeff")
 
 
-def from_row(row: Mapping[str, Any]) -> str | None:
-    """The caption in a table's row or a JSON object: the first of its caption columns that is not blank."""
-    columns = (find_column(row, [name]) for name in COLUMNS)
-    return next(filter(None, (_from_cell(row[column], column) for column in columns if column is not None)), None)
+def from_row(row: Mapping[str, Any]) -> list[str]:
+    """The captions in a table's row or a JSON object: those of the first of its caption columns that is not blank."""
+    for column in filter(None, (find_column(row, [name]) for name in COLUMNS)):
+        cells = row[column] if isinstance(row[column], list) else [row[column]]
+        if isinstance(row[column], list) and find_column([column], ["tags"]):
+            cells = [", ".join(map(str, cells))]
+        if found := list(filter(None, map(_from_cell, cells))):
+            return found
+    return []
 
 
-def _from_cell(value: Any, column: str) -> str | None:
-    """Of several captions the first counts. Tags are joined."""
-    if isinstance(value, list):
-        value = ", ".join(map(str, value)) if find_column([column], ["tags"]) else next(iter(value), None)
-    if value is None or (isinstance(value, float) and math.isnan(value)):  # pandas writes a blank as NaN.
+def is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes a blank as NaN.
+
+
+def _from_cell(value: Any) -> str | None:
+    if is_blank(value):
         return None
     if isinstance(value, bytes):
-        return _from_file(".txt", value)
+        return _from_file(".txt", value)[0]
     if isinstance(value, dict | list):
         raise UnusableError("is not text")
     text = str(value)
@@ -53,12 +59,12 @@ def _from_cell(value: Any, column: str) -> str | None:
     return tidy(text)
 
 
-def _from_file(name: str, data: bytes) -> str | None:
+def _from_file(name: str, data: bytes) -> list[str]:
     check_size(len(data), MAX_BYTES)
     try:
         text = decode_text(data)
         if not names.has_suffix(name, (".json",)):
-            return tidy(text)
+            return [tidy(text)]
         document = json.loads(text)
     except (json.JSONDecodeError, RecursionError) as error:
         raise UnusableError(f"is not valid JSON ({error})") from error
@@ -74,26 +80,16 @@ def with_sidecars(
     repeats, fallback = kohya or (1, None)
     for file, blob in sidecars:
         try:
-            caption = _from_file(file, blob.read(MAX_BYTES))
+            found = _from_file(file, blob.read(MAX_BYTES))
         except UnusableError as error:
             return Skipped(name, f"its caption {posixpath.basename(file)} {error}")
-        if caption:
-            return Sample(name, caption, picture, repeats)
-        if caption is not None and fallback is None:
-            fallback = caption  # An empty file asks for an empty caption, unless another file has words.
+        if any(found):
+            return Sample(name, found[0], picture, repeats, tuple(found[1:]))
+        if found and fallback is None:
+            fallback = ""  # An empty file asks for an empty caption, unless another file has words.
     if fallback is not None:
         return Sample(name, fallback, picture, repeats)
     wanted = names.stem(posixpath.basename(name))
     if wanted.startswith("."):
         return Skipped(name, "is hidden, and has no caption")
     return Uncaptioned(name, f"has no caption: add {wanted}.txt beside it, or pass --trigger", picture)
-
-
-def with_trigger(caption: str, trigger: str | None) -> str:
-    """Put the trigger where the caption says `[trigger]`, or else first, unless the caption has it already."""
-    if not trigger:
-        return caption
-    caption = caption.replace("[trigger]", trigger)
-    if re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption, re.IGNORECASE):
-        return caption
-    return f"{trigger}, {caption}" if caption else trigger

@@ -6,14 +6,18 @@ from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, replace
 from itertools import cycle
+from typing import Any
 
 from latentsmith.data import captions, images
-from latentsmith.data.files import UnusableError
+from latentsmith.data.companions import CompanionFolder
+from latentsmith.data.files import File, UnusableError
 from latentsmith.data.folders import Walk
 from latentsmith.data.patterns import select
-from latentsmith.data.records import Damaged, Deferred, Item, Sample, Skipped, WithoutCaption
+from latentsmith.data.preparation import Preparation
+from latentsmith.data.records import Damaged, Deferred, Item, Record, Sample, Skipped, WithoutCaption
+from latentsmith.data.wording import word
 from latentsmith.errors import LatentsmithError, explain_os_errors, some
-from latentsmith.runtime.files import PathLike
+from latentsmith.runtime.files import PathLike, open_filesystem
 from latentsmith.runtime.text import well_formed
 from latentsmith.runtime.threads import map_ahead
 
@@ -21,36 +25,57 @@ UNIT_ITEMS = 32
 
 
 @dataclass(frozen=True)
+class Labeller:
+    """Gives each picture its captions, its references and its mask."""
+
+    preparation: Preparation
+    references: tuple[CompanionFolder, ...]
+    masks: CompanionFolder | None
+
+    def finish(self, record: Record) -> Sample | Skipped:
+        name, default = well_formed(record.name), captions.tidy(self.preparation.default_caption or "")
+        if isinstance(record, Skipped):
+            return replace(record, name=name, reason=well_formed(record.reason))
+        if isinstance(record, Sample):
+            given = [record.caption or default, *record.variants]
+        elif self.preparation.default_caption is not None or captions.tidy(self.preparation.trigger or ""):
+            given = [default]
+        else:
+            return WithoutCaption(name, well_formed(record.reason))
+        caption, *variants = word(given, self.preparation)
+        references = (*record.references, *filter(None, (folder.find(name) for folder in self.references)))
+        mask = self.masks.find(name) if self.masks else None
+        return Sample(name, caption, record.blob, record.repeats, tuple(variants), references, mask)
+
+
+@dataclass(frozen=True)
 class Unit:
     """A share of a dataset that can be sent to a worker, and read again in the same order: a tar, or some files."""
 
     items: tuple[Item, ...]
-    trigger: str | None
+    labeller: Labeller
     is_large: bool = False
 
     def __iter__(self) -> Iterator[Sample | Skipped]:
         for item in self.items:
             for record in item.read() if isinstance(item, Deferred) else [item]:
-                name = well_formed(record.name)
-                if isinstance(record, Sample):
-                    yield replace(record, name=name, caption=captions.with_trigger(record.caption, self.trigger))
-                elif isinstance(record, Skipped):
-                    yield replace(record, name=name, reason=well_formed(record.reason))
-                elif self.trigger:
-                    yield Sample(name, self.trigger, record.blob, record.repeats)
-                else:
-                    yield WithoutCaption(name, well_formed(record.reason))
+                yield self.labeller.finish(record)
 
 
 class Dataset:
     """Iterate for samples, any number of times. Afterwards, `skipped` lists what that pass left out."""
 
-    def __init__(self, source: PathLike, trigger: str | None = None) -> None:
-        self.source = os.fspath(source)
-        self.trigger = captions.tidy(trigger) if trigger else None
+    def __init__(self, source: PathLike, preparation: Preparation, without: Iterable[str] = ()) -> None:
+        """`without` has other datasets' folders, which are not read even if they lie within this one."""
+        self.source, self.preparation = os.fspath(source), preparation
         self.skipped: list[Skipped] = []
         with self.reading():
             self._selection = select(self.source)
+            references = tuple(CompanionFolder.open(each, "--references") for each in preparation.references or ())
+            masks = CompanionFolder.open(preparation.masks, "--masks") if preparation.masks else None
+            self.companions = [*references, *filter(None, [masks])]
+            self._without = [each.folder for each in self.companions] + [File(*open_filesystem(w)) for w in without]
+        self._labeller = Labeller(preparation, references, masks)
 
     def reading(self) -> AbstractContextManager[None]:
         return explain_os_errors(f"read {self.source}")
@@ -83,20 +108,20 @@ class Dataset:
         small: list[Item] = []
         # Tars, samples and other files each take their own turns, or a sidecar after every tar would starve a part.
         turns: dict[tuple[bool, bool], Iterator[int]] = defaultdict(lambda: cycle(range(parts)))
-        with self.reading(), closing(Walk(self._selection)) as walk:
+        with self.reading(), closing(Walk(self._selection, self._without)) as walk:
             for item in walk:
                 is_large = isinstance(item, Deferred) and item.is_large
                 if next(turns[is_large, isinstance(item, Skipped)]) != part:
                     continue
                 if small and (is_large or len(small) == UNIT_ITEMS):
-                    yield Unit(tuple(small), self.trigger)
+                    yield Unit(tuple(small), self._labeller)
                     small = []
                 if is_large:
-                    yield Unit((item,), self.trigger, is_large=True)
+                    yield Unit((item,), self._labeller, is_large=True)
                 else:
                     small.append(item)
         if small:
-            yield Unit(tuple(small), self.trigger)
+            yield Unit(tuple(small), self._labeller)
 
     def refuse_damage(self, skipped: Iterable[Skipped]) -> None:
         """Fail if a pass met a tar or table that broke off: the samples it lost cannot even be named."""
@@ -119,12 +144,13 @@ class Dataset:
         return LatentsmithError(f"No pictures in {self.source}. Looked in it and its folders, and in tables and tars.")
 
 
-def open_dataset(source: PathLike, *, trigger: str | None = None) -> Dataset:
+def open_dataset(source: PathLike, *, trigger: str | None = None, **preparation: Any) -> Dataset:
     """Open a folder, a table, a tar, a glob or brace pattern, or an fsspec URL.
 
-    `trigger` is added to every caption that lacks it, and is the whole caption of a picture that has none.
+    `trigger` is added to every caption that lacks it, and is the whole caption of a picture that has none. The other
+    keywords are the fields of `Preparation`.
     """
-    return Dataset(source, trigger)
+    return Dataset(source, Preparation.given(trigger=trigger, **preparation))
 
 
 def _check_decodes(sample: Sample) -> Sample | Skipped:

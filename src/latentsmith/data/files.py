@@ -45,6 +45,17 @@ class Held:
 
 
 @dataclass(frozen=True)
+class Absent:
+    """A file that a table names, and that matters only if it is read."""
+
+    reason: str
+    version: tuple[str, str | None] = ("", None)
+
+    def read(self, limit: int) -> bytes:
+        raise UnusableError(self.reason)
+
+
+@dataclass(frozen=True)
 class File:
     filesystem: Any
     path: str

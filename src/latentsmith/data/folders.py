@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -22,6 +22,7 @@ METADATA = ("metadata", "captions")  # A table by one of these names must be a d
 STORE_FOLDER = r".*/(latents|text|uses)/[0-9a-f]{32}"
 SCHEMA = """
 CREATE TABLE listed (identity PRIMARY KEY, tabled_in, guessed_from) WITHOUT ROWID;
+CREATE TABLE companions (identity PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE bare (path, name, tabled_in);
 """
 
@@ -40,8 +41,10 @@ class Place:
 class Walk:
     """One pass, in sorted order. It only lists: whatever is slow to read is deferred, for any worker to take."""
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: Selection, without: Sequence[File] = ()) -> None:
+        """`without` has folders that may lie within the source, and hold something else."""
         self._selection, self._has_tables = selection, False
+        self._without = {folder.identity for folder in without}
         self._database = scratch_database(SCHEMA)
 
     def close(self) -> None:
@@ -57,7 +60,7 @@ class Walk:
         # Pictures with no caption file come last, when every table that might list them has been read.
         for path, name, table in self._database.execute("SELECT * FROM bare"):
             file = File(root.filesystem, path.decode(errors="surrogatepass"))
-            if not self._listing(file):
+            if not self._listing(file) and not self._is_companion(file):
                 unlisted = Skipped(name, f"is not listed in {table}, and has no caption file")
                 yield unlisted if table else captions.with_sidecars(name, file, ())
 
@@ -73,6 +76,10 @@ class Walk:
         query = "SELECT tabled_in, guessed_from FROM listed WHERE identity = ?"
         return self._database.execute(query, (file.identity,)).fetchone() if self._has_tables else None
 
+    def _is_companion(self, file: File) -> bool:
+        query = "SELECT 1 FROM companions WHERE identity = ?"
+        return self._has_tables and bool(self._database.execute(query, (file.identity,)).fetchone())
+
     def _table(self, file: File, name: str, place: Place | None) -> Iterator[Item]:
         """`place` is None for a table that the user named, whose word is final."""
         repeats = place.kohya[0] if place and place.kohya else 1
@@ -83,6 +90,9 @@ class Walk:
         self._has_tables, table = True, Table(file, name)
         try:
             for row in table:
+                for each in () if isinstance(row.record, Skipped) else row.record.references:
+                    if isinstance(each.blob, File):
+                        self._database.execute("INSERT OR IGNORE INTO companions VALUES (?)", (each.blob.identity,))
                 if not (self._selection.includes(file.path) or (row.file and self._selection.includes(row.file.path))):
                     continue
                 # A caption file says more than an empty cell, or than a table that may be about something else.
@@ -131,7 +141,8 @@ class Walk:
         yield from self._files(place, [name for name in files if not names.has_suffix(name, names.TABLES)])
         for name in folders:
             child = folder / name
-            is_foreign = name in ours or name.startswith(".") or re.fullmatch(STORE_FOLDER, child.path)
+            is_foreign: object = name in ours or name.startswith(".") or re.fullmatch(STORE_FOLDER, child.path)
+            is_foreign = is_foreign or (self._without and child.identity in self._without)
             if not is_foreign and not names.is_clutter(name) and self._selection.enters(child.path):
                 parents = (*place.parents, folder.identity)
                 yield from self._folder(replace(place, folder=child, prefix=f"{place.prefix}{name}/", parents=parents))

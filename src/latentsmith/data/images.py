@@ -100,9 +100,13 @@ def decode(data: bytes, at_least: tuple[int, int] | None = None) -> Image.Image:
 
 def decode_crop(data: bytes, crop: Crop) -> Image.Image:
     """The picture as the model sees it."""
+    return cut(decode(data, (DRAFT_MARGIN * crop.resized[0], DRAFT_MARGIN * crop.resized[1])), crop)
+
+
+def cut(picture: Image.Image, crop: Crop) -> Image.Image:
     width, height = crop.resized
-    picture = decode(data, (DRAFT_MARGIN * width, DRAFT_MARGIN * height))
     across, down = picture.width / width, picture.height / height
     right, bottom = crop.left + crop.size[0], crop.top + crop.size[1]
     box = (crop.left * across, crop.top * down, min(right * across, picture.width), min(bottom * down, picture.height))
-    return picture.resize(crop.size, Image.Resampling.LANCZOS, box)
+    result = picture.resize(crop.size, Image.Resampling.LANCZOS, box)
+    return result.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if crop.flip else result

@@ -11,11 +11,24 @@ from latentsmith.errors import LatentsmithError
 
 
 @dataclass(frozen=True)
+class Companion:
+    """A reference or a mask."""
+
+    name: str
+    blob: Blob = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Sample:
+    """`variants` are its other captions."""
+
     name: str
     caption: str
     blob: Blob = field(repr=False)
     repeats: int = 1
+    variants: tuple[str, ...] = ()
+    references: tuple[Companion, ...] = ()
+    mask: Companion | None = None
 
     def read(self) -> bytes:
         return self.blob.read(images.MAX_BYTES)
@@ -30,12 +43,13 @@ class Sample:
 
 @dataclass(frozen=True)
 class Uncaptioned:
-    """A picture that only a trigger word can make into a sample."""
+    """A picture that only a trigger word or a default caption can make into a sample."""
 
     name: str
     reason: str
     blob: Blob
     repeats: int = 1
+    references: tuple[Companion, ...] = ()
 
 
 @dataclass(frozen=True)

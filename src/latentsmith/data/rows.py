@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
@@ -16,6 +17,10 @@ from latentsmith.runtime.text import decode_text, unicode_encoding
 PICTURE_COLUMNS = (
     *("file_name", "image", "image_path", "image_file", "image_name", "image_filename"),
     *("file", "file_path", "path", "img", "img_path", "picture", "photo", "jpg", "png", "webp"),
+)
+# Numbered or not, and with the ending that the datasets library asks for or without.
+REFERENCE_COLUMN = re.compile(
+    r"(reference|ref|control|ctrl|conditioning|condition|source(?=im))(image|img)?s?(path|filename)?s?(\d*)(filename)?"
 )
 SEPARATORS = ",;\t|"
 HEADER_SEARCH = 50  # Lines of titles and notes that may stand above the header.
@@ -47,6 +52,14 @@ def holds_pictures(file: File) -> bool:
             schema = pyarrow.parquet.read_schema(stream)
             return bool(_held_column(schema) and captions.find_column(schema.names, captions.COLUMNS))
     return False
+
+
+@lru_cache(maxsize=64)
+def reference_columns(columns: tuple[str, ...]) -> list[str]:
+    """In the order of their numbers."""
+    matches = {column: REFERENCE_COLUMN.fullmatch(re.sub(r"[\W_]", "", column).lower()) for column in columns}
+    numbers = {column: int(match[4] or 0) for column, match in matches.items() if match}
+    return sorted(numbers, key=numbers.__getitem__)
 
 
 def _held_column(schema: Any) -> str | None:
@@ -176,7 +189,7 @@ def _parquet_rows(file: File, roles: Roles) -> Iterator[Row]:
             needed = dict(zip(roles, _needed_columns(schema.names, roles), strict=True))
             if "picture" in needed:  # Pictures that are held come before a column that says what they were called.
                 needed["picture"] = _held_column(schema) or needed["picture"]
-            columns = list(needed.values())
+            columns = [*needed.values(), *(reference_columns(tuple(schema.names)) if "picture" in needed else ())]
             batches = table.iter_batches(PARQUET_BATCH, columns=columns, use_threads=False)
             for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
                 yield f"row {number}", row

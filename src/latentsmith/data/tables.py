@@ -9,11 +9,15 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from latentsmith.data import captions, names
-from latentsmith.data.files import Blob, File, Held, UnusableError, fold
-from latentsmith.data.records import Damaged, Record, Sample, Skipped, Uncaptioned
-from latentsmith.data.rows import PICTURE_COLUMNS, NotADatasetError, read_rows
+from latentsmith.data.files import Absent, Blob, File, Held, UnusableError, fold
+from latentsmith.data.records import Companion, Damaged, Record, Sample, Skipped, Uncaptioned
+from latentsmith.data.rows import PICTURE_COLUMNS, NotADatasetError, read_rows, reference_columns
 
 ABSOLUTE = r"/|[A-Za-z]:/"
+
+
+def _unwrapped(cell: Any) -> Any:
+    return cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell  # The datasets library's images.
 
 
 class Row(NamedTuple):
@@ -55,13 +59,10 @@ class Table:
 
     def _row(self, where: str, cells: dict[str, Any]) -> Row:
         name, file, guess = f"{self._name} {where}", None, ""
-        value = cells.get(captions.find_column(cells, PICTURE_COLUMNS) or "")
-        if isinstance(value, dict):  # The datasets library's image type.
-            value = value.get("bytes") or value.get("path")
+        value = _unwrapped(cells.get(captions.find_column(cells, PICTURE_COLUMNS) or ""))
         blob: Blob
         if isinstance(value, bytes):
-            path, stamp = self._file.version
-            blob = Held(value, len(value), (f"{path} {where}", stamp))
+            blob = self._held(value, where)
         elif value is None or not (listed := str(value).strip()):
             return Row(Skipped(name, "names no picture"))
         elif "://" in listed:
@@ -76,12 +77,34 @@ class Table:
                 return Row(Skipped(name, f"is listed in {self._name} ({where}) but does not exist"))
             blob = file
         try:
-            caption = captions.from_row(cells)
+            found = captions.from_row(cells)
         except UnusableError as error:
             return Row(Skipped(name, f"its caption in {self._name} ({where}) {error}"), file, guess)
-        if caption is None:
-            return Row(Uncaptioned(name, f"has no caption in {self._name} ({where})", blob), file, guess)
-        return Row(Sample(name, caption, blob), file, guess)
+        references = tuple(self._references(where, cells))
+        if not found:
+            return Row(Uncaptioned(name, f"has no caption in {self._name} ({where})", blob, 1, references), file, guess)
+        return Row(Sample(name, found[0], blob, 1, tuple(found[1:]), references), file, guess)
+
+    def _held(self, data: bytes, where: str) -> Held:
+        path, stamp = self._file.version
+        return Held(data, len(data), (f"{path} {where}", stamp))
+
+    def _references(self, where: str, cells: dict[str, Any]) -> Iterator[Companion]:
+        for column in reference_columns(tuple(cells)):
+            for number, value in enumerate(map(_unwrapped, self._items(cells[column])), 1):
+                if isinstance(value, bytes):
+                    yield Companion(f"{number} in {column}", self._held(value, f"{where} {column} {number}"))
+                elif not captions.is_blank(value) and (listed := str(value).strip()):
+                    yield Companion(listed, self._listed(listed) or Absent("does not exist"))
+
+    def _items(self, cell: Any) -> list[Any]:
+        """A cell of a CSV holds several files as a list in brackets, or with `;`, `|` or commas between them."""
+        if isinstance(cell, str) and not self._listed(cell.strip()):
+            return [part.strip(" '\"") for part in re.split("[;|,]", cell.strip().removeprefix("[").removesuffix("]"))]
+        return cell if isinstance(cell, list) else [cell]
+
+    def _listed(self, path: str) -> File | None:
+        return self._find(posixpath.normpath(path.replace("\\", "/")))
 
     def _find(self, relative: str) -> File | None:
         """The file as listed, or as another system spells it, or without its extension."""

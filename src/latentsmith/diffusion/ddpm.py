@@ -16,6 +16,8 @@ LCM_SIGMA_DATA = 0.5  # Luo et al. 2023, appendix B.
 class Ddpm(Process):
     """Time is the timestep, from 0 to 999."""
 
+    laws = ("uniform",)
+
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
         self.prediction = config.get("prediction_type", "epsilon")
@@ -27,13 +29,20 @@ class Ddpm(Process):
         share: torch.Tensor = self._scheduler("DDPMScheduler").alphas_cumprod
         return share
 
-    def add_noise(self, clean: torch.Tensor, noise: torch.Tensor, quantile: torch.Tensor) -> Noised:
+    def add_noise(
+        self, clean: torch.Tensor, noise: torch.Tensor, quantile: torch.Tensor, law: str | None = None
+    ) -> Noised:
         count = len(self._signal_share)
         time = (quantile.cpu() * count).long().clamp(max=count - 1)
         share = self._signal_share[time].to(clean.device).view(-1, 1, 1, 1)
         alpha, sigma = share.sqrt(), (1 - share).sqrt()
         target = noise if self.prediction == "epsilon" else alpha * noise - sigma * clean
         return Noised(alpha * clean + sigma * noise, time.float().to(clean.device), target)
+
+    def min_snr_weight(self, time: torch.Tensor, cap: float) -> torch.Tensor:
+        share = self._signal_share.to(time.device)[time.long()]
+        ratio = share / (1 - share)
+        return (cap / ratio).clamp(max=1) if self.prediction == "epsilon" else ratio.clamp(max=cap) / (ratio + 1)
 
     def time_after(self, share: float) -> float:
         return round(len(self._signal_share) * (1 - share))

@@ -17,6 +17,8 @@ class Flow(Process):
     `sampling_mu` gives the log shift for some tokens and steps, where that is not the config's straight line.
     """
 
+    laws = ("shifted", "logit-normal", "uniform", "shifted-uniform")
+
     def __init__(
         self, config: dict[str, Any], sampling_mu: Callable[[int, int], float] | None = None, packing: int = 1
     ) -> None:
@@ -29,14 +31,20 @@ class Flow(Process):
         few, many = self.config.get("base_image_seq_len", 256), self.config.get("max_image_seq_len", 4096)
         return float(low + (high - low) * (tokens - few) / (many - few))
 
-    def add_noise(self, clean: torch.Tensor, noise: torch.Tensor, quantile: torch.Tensor) -> Noised:
-        """Logit-normal times (Esser et al. 2024), moved towards noise for larger pictures, as sampling is."""
-        logit = torch.special.ndtri(quantile.cpu().float()) + self._linear_mu(
-            math.prod(clean.shape[2:]) // self._packing**2
-        )
+    def add_noise(
+        self, clean: torch.Tensor, noise: torch.Tensor, quantile: torch.Tensor, law: str | None = None
+    ) -> Noised:
+        """Logit-normal (Esser et al. 2024) or uniform times. Shifted ones are noisier for larger pictures."""
+        law, quantile = law or self.laws[0], quantile.cpu().float()
+        logit = quantile.logit() if "uniform" in law else torch.special.ndtri(quantile)
+        if "shifted" in law:
+            logit = logit + self._linear_mu(math.prod(clean.shape[2:]) // self._packing**2)
         time = logit.sigmoid().to(clean.device)
         sigma = time.view(-1, 1, 1, 1)
         return Noised((1 - sigma) * clean + sigma * noise, time, noise - clean)
+
+    def min_snr_weight(self, time: torch.Tensor, cap: float) -> torch.Tensor:
+        return torch.minimum((1 - time) ** 2, cap * time**2)
 
     def time_after(self, share: float) -> float:
         return 1 - share

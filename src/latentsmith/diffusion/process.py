@@ -1,7 +1,7 @@
 """What training and sampling need to know about a model's noise."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -21,12 +21,20 @@ class Noised(NamedTuple):
 class Process(ABC):
     """`config` is the model's scheduler config. diffusers places a sampler's steps from it, and we take them."""
 
+    laws: ClassVar[tuple[str, ...]]  # That training times can follow. The first is the default.
+
     def __init__(self, config: dict[str, Any]) -> None:
         self.config = {key: value for key, value in config.items() if not key.startswith("_")}
 
     @abstractmethod
-    def add_noise(self, clean: torch.Tensor, noise: torch.Tensor, quantile: torch.Tensor) -> Noised:
-        """A training example. `quantile`, one per sample in (0, 1), picks the time under the process's law."""
+    def add_noise(
+        self, clean: torch.Tensor, noise: torch.Tensor, quantile: torch.Tensor, law: str | None = None
+    ) -> Noised:
+        """A training example. `quantile`, one per sample in (0, 1), picks the time under one of the `laws`."""
+
+    @abstractmethod
+    def min_snr_weight(self, time: torch.Tensor, cap: float) -> torch.Tensor:
+        """The factor that weighs the error in the clean latents by min(signal to noise, cap) (Hang et al. 2023)."""
 
     @abstractmethod
     def _schedule(self, sampler: str, steps: int, cells: int) -> Schedule: ...

@@ -1,17 +1,19 @@
 """`cache`: put a dataset's latents and text embeddings in the store."""
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
-from latentsmith.data.buckets import Buckets
 from latentsmith.data.dataset import open_dataset
 from latentsmith.errors import LatentsmithError, UnfinishedError
 from latentsmith.families.registry import open_model
-from latentsmith.precompute.dump import claim_folder, dump, earlier_shards, room_to_reserve
+from latentsmith.precompute.dump import claim_folder, dump, earlier_shards, refuse_variety, room_to_reserve
 from latentsmith.precompute.executors import open_executor
-from latentsmith.precompute.job import CacheJob, CacheSummary
+from latentsmith.precompute.job import CacheJob, CacheSummary, Subset
 from latentsmith.runtime.files import PathLike
 from latentsmith.runtime.progress import note
 from latentsmith.store.shelf import Store
+from latentsmith.weights.fitting import Wishes
 
 DUMP_RESOLUTION = 1024
 
@@ -21,7 +23,7 @@ def cache(
     model: PathLike,
     *,
     store: PathLike | None = None,
-    resolution: int | None = None,
+    resolution: int | Sequence[int] | None = None,
     square: bool = False,
     trigger: str | None = None,
     no_text: bool = False,
@@ -33,26 +35,36 @@ def cache(
     cache_dir: PathLike | None = None,
     seed: int = 0,
     vae: PathLike | None = None,
+    text_encoder: Sequence[PathLike] = (),
+    model_yaml: PathLike | None = None,
     device: str | None = None,
     dtype: str | None = None,
+    memory: float | None = None,
+    quantize_text: str | None = None,
+    offload_text: float | None = None,
+    vae_tile: int | None = None,
+    **preparation: Any,
 ) -> CacheSummary:
     """Encode whatever the store lacks. A damaged tar or table raises, but only after all the rest is cached.
 
     With `output_dir`, crops are square and 1024 px by default, and the samples are also written there as `.pt` shards.
+    The other keywords are the fields of `Preparation`.
     """
     if batch_size is not None and batch_size < 1:
         raise LatentsmithError(f"The batch size must be 1 or more, not {batch_size}.")
     if output_dir is not None and (no_text or part is not None):
         raise LatentsmithError("--output-dir writes whole samples in order, so it cannot go with --no-text or --part.")
-    share, dataset = _parse_part(part), open_dataset(source, trigger=trigger)
-    family = open_model(model, vae, downloads=cache_dir)
+    share, wishes = _parse_part(part), Wishes(quantize_text, offload_text, memory)
+    square = square or output_dir is not None
+    dataset = open_dataset(source, trigger=trigger, resolution=resolution, square=square, **preparation)
+    if output_dir is not None:
+        refuse_variety(dataset.preparation)
+    family = open_model(model, vae, downloads=cache_dir, text_encoder=text_encoder, model_yaml=model_yaml)
     folder = None if output_dir is None else claim_folder(output_dir)
-    if resolution is None:
-        resolution = DUMP_RESOLUTION if folder else family.spec.resolution
-    buckets = Buckets(resolution, family.size_multiple, square or folder is not None)
+    subset = Subset.of(dataset, family, DUMP_RESOLUTION if folder else None)
     with (
         open_executor(family.text.half_dtype, device, dtype, ray, workers) as executor,
-        CacheJob(dataset, family, buckets, Store(store), executor, not no_text, batch_size, share) as job,
+        CacheJob([subset], family, Store(store), executor, not no_text, batch_size, share, (), wishes, vae_tile) as job,
     ):
         if folder is None:
             summary = job.run(advice="--no-text stores only the latents.")

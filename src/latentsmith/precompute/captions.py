@@ -1,14 +1,19 @@
-"""Reading captions' conditioning back from the store."""
+"""Captions' conditioning: read back from the store, or encoded when it is asked for."""
 
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Self
+from functools import cached_property, lru_cache
+from typing import Protocol, Self
 
-from latentsmith.encoders.base import Conditioning, restore
+from latentsmith.encoders.base import Conditioning, JoinedEncoder, restore
+from latentsmith.precompute.manifest import Caption
 from latentsmith.precompute.work import SHARED_ROWS
 from latentsmith.store.entries import Entry
 from latentsmith.store.index import Index
 from latentsmith.store.shelf import Shelf
+
+
+class Captions(Protocol):
+    def conditioning(self, caption: Caption) -> Conditioning: ...
 
 
 @dataclass(frozen=True)
@@ -28,3 +33,17 @@ class CaptionReader:
 
     def read(self, entry: Entry) -> Conditioning:
         return restore(self.shelf.read(entry), self._shared_rows)
+
+    def conditioning(self, caption: Caption) -> Conditioning:
+        assert caption.entry is not None
+        return self.read(caption.entry)
+
+
+class LiveCaptions:
+    """Each caption is encoded by itself, so that its result does not depend on its batch."""
+
+    def __init__(self, encoder: JoinedEncoder) -> None:
+        self._encode = lru_cache(maxsize=8)(lambda text: {k: v[0].cpu() for k, v in encoder.encode([text]).items()})
+
+    def conditioning(self, caption: Caption) -> Conditioning:
+        return self._encode(caption.text)

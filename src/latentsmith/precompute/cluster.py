@@ -16,10 +16,8 @@ import ray
 import ray.data
 import torch
 
-from latentsmith.data.buckets import Buckets
-from latentsmith.data.dataset import Unit
 from latentsmith.errors import LatentsmithError, explain_os_errors
-from latentsmith.precompute.scanning import Found, scan
+from latentsmith.precompute.scanning import Found, Share, scan
 from latentsmith.precompute.work import Outcome, Task, Work
 from latentsmith.runtime.devices import choose_dtype, explain_out_of_memory
 from latentsmith.runtime.progress import note
@@ -90,6 +88,7 @@ class RayExecutor:
         if device not in (None, "cpu", "cuda"):
             raise LatentsmithError(f"With --ray, --device is cpu or cuda, not {device!r}. Ray assigns the GPUs.")
         self._device = device or ("cuda" if any(node.get("GPU") for node in _live_nodes()) else "cpu")
+        self.devices: list[torch.device] = []
         self.dtype, self._wanted = choose_dtype(dtype, torch.device(self._device), half_dtype), workers
         if (room := self._pool()[0]) < (workers or 0):
             raise LatentsmithError(f"The Ray cluster has room for {room} workers. Add nodes, or lower --workers.")
@@ -106,9 +105,11 @@ class RayExecutor:
         shares = (node["CPU"] // (node["GPU"] if unit == "GPU" else per_node) for node in nodes)
         return workers, int(min(shares))
 
-    def scan(self, units: Iterable[tuple[int, Unit]], buckets: Buckets) -> Iterator[Found]:
-        groups = _grouped(units, lambda pair: SCAN_ITEMS if pair[1].is_large else len(pair[1].items), SCAN_ITEMS)
-        return _map(groups, partial(_answer, partial(scan, buckets=buckets)), lambda tasks: {"num_cpus": 1})
+    def scan(self, shares: Iterable[Share]) -> Iterator[Found]:
+        groups = _grouped(
+            shares, lambda share: SCAN_ITEMS if share.unit.is_large else len(share.unit.items), SCAN_ITEMS
+        )
+        return _map(groups, partial(_answer, scan), lambda tasks: {"num_cpus": 1})
 
     def encode(self, work: Work, tasks: Iterable[Task], count: int) -> Iterator[Outcome]:
         landmark = max((info["name"] for info in work.store.list(f"{work.store.root}/uses").values()), default=None)

@@ -1,18 +1,18 @@
 """`CachedDataset`: the store as a torch Dataset, for somebody else's trainer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, Sampler
 
-from latentsmith.data.buckets import Buckets
 from latentsmith.data.dataset import open_dataset
 from latentsmith.errors import LatentsmithError
+from latentsmith.families.base import with_references
 from latentsmith.families.registry import open_model
 from latentsmith.precompute.executors import open_executor
-from latentsmith.precompute.job import CacheJob
+from latentsmith.precompute.job import CacheJob, Subset
 from latentsmith.precompute.manifest import Manifest, draw_latents
 from latentsmith.runtime.files import PathLike, absolute
 from latentsmith.store.shelf import Store
@@ -24,6 +24,7 @@ class CachedDataset(Dataset[dict[str, Any]]):
 
     A sample has `name`, `caption`, `latents` (normalised CHW, drawn afresh with torch's generator), `hidden`,
     `pooled` where the family has it, and `original_size` (height, width) and `crop` (top, left), as SDXL takes them.
+    The keywords of `Preparation` may add a `mask`, and `reference_0` and so on; flips and variants are drawn afresh.
     """
 
     def __init__(
@@ -32,20 +33,20 @@ class CachedDataset(Dataset[dict[str, Any]]):
         model: PathLike,
         *,
         store: PathLike | None = None,
-        resolution: int | None = None,
+        resolution: int | Sequence[int] | None = None,
         square: bool = False,
         trigger: str | None = None,
         vae: PathLike | None = None,
+        text_encoder: Sequence[PathLike] = (),
         device: str | None = None,
         dtype: str | None = None,
+        **preparation: Any,
     ) -> None:
-        dataset, family = open_dataset(source, trigger=trigger), open_model(model, vae)
-        self._buckets = Buckets(
-            family.spec.resolution if resolution is None else resolution, family.size_multiple, square
-        )
+        dataset = open_dataset(source, trigger=trigger, resolution=resolution, square=square, **preparation)
+        family = open_model(model, vae, text_encoder=text_encoder)
         with (
             open_executor(family.text.half_dtype, device, dtype) as executor,
-            CacheJob(dataset, family, self._buckets, Store(store), executor) as job,
+            CacheJob([Subset.of(dataset, family)], family, Store(store), executor) as job,
         ):
             job.refuse_damage()
             self.summary = job.run(user=User("run", absolute(source)))  # Somebody's run, if not one of ours.
@@ -58,20 +59,28 @@ class CachedDataset(Dataset[dict[str, Any]]):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         row = self._manifest[range(len(self))[index]]
-        crop = self._buckets.crop(row.original_width, row.original_height)
+        view, caption = row.views[_any_of(len(row.views))], row.captions[_any_of(len(row.captions))]
+        latents, *references = (
+            draw_latents(self._latents.read(e)).to(self._dtype) for e in (view.latents, *view.references)
+        )
+        mask = {"mask": self._latents.read(view.mask)["mask"] / 255} if view.mask else {}
         return {
             "name": row.name,
-            "caption": row.caption,
-            "latents": draw_latents(self._latents.read(row.latents)).to(self._dtype),
+            "caption": caption.text,
+            "latents": latents,
             "original_size": torch.tensor([row.original_height, row.original_width]),
-            "crop": torch.tensor([crop.top, crop.left]),
-        } | self._captions.read(row.text)
+            "crop": torch.tensor([view.top, view.left]),
+        } | with_references(self._captions.conditioning(caption) | mask, references)
 
     def batches(self, batch_size: int, seed: int = 0) -> "BucketBatches":
         """For a DataLoader's `batch_sampler`: shuffled batches of one shape each, with kohya's repeats."""
         if batch_size < 1:
             raise LatentsmithError(f"The batch size must be 1 or more, not {batch_size}.")
         return BucketBatches(self._manifest, batch_size, seed)
+
+
+def _any_of(count: int) -> int:
+    return int(torch.randint(count, ())) if count > 1 else 0
 
 
 class BucketBatches(Sampler[list[int]]):
@@ -85,7 +94,8 @@ class BucketBatches(Sampler[list[int]]):
 
     def _shuffle(self) -> Any:
         rng = np.random.default_rng([self._epoch, self._seed % 2**64])
-        return self._manifest.shuffled_batches(np.arange(len(self._manifest)), self._batch_size, rng)
+        slots = np.repeat(np.arange(len(self._manifest)), self._manifest.column("repeats"))
+        return self._manifest.shuffled_batches(slots, self._batch_size, rng)
 
     def __len__(self) -> int:
         return len(self._shuffle())

@@ -11,6 +11,7 @@ import torch
 from rich.filesize import decimal
 
 from latentsmith.data import names
+from latentsmith.data.preparation import Preparation
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.precompute.job import CacheJob
 from latentsmith.precompute.manifest import Row, draw_latents
@@ -31,6 +32,19 @@ def claim_folder(location: PathLike) -> Path:
     return folder
 
 
+def refuse_variety(preparation: Preparation) -> None:
+    varied = [
+        name
+        for name in ("flip", "caption_variants", "shuffle_tags", "references", "masks")
+        if getattr(preparation, name)
+    ]
+    if varied or len(preparation.resolution or ()) > 1:
+        what = f"--{varied[0].replace('_', '-')}" if varied else "several resolutions"
+        raise LatentsmithError(
+            f"Shards hold one picture and one caption for each sample, so they cannot go with {what}."
+        )
+
+
 def earlier_shards(folder: Path) -> list[Path]:
     return [path for path in folder.glob("shard-*.pt") if re.fullmatch(SHARD, path.name)]
 
@@ -38,7 +52,7 @@ def earlier_shards(folder: Path) -> list[Path]:
 def room_to_reserve(job: CacheJob, folder: Path) -> int:
     """Refuse a disk too small for the shards, before any encoding. Return what they will take of the store's disk."""
     vae = job.family.autoencoder
-    values = (job.buckets.resolution // vae.reduction) ** 2 * vae.channels + sum(
+    values = (job.pictures.resolution // vae.reduction) ** 2 * vae.channels + sum(
         map(math.prod, job.family.text.shapes.values())
     )
     size, freed = (
@@ -55,9 +69,10 @@ def dump(job: CacheJob, folder: Path, seed: int) -> None:
     manifest, captions = job.manifest(), job.caption_reader()
 
     def record(row: Row) -> dict[str, Any]:
-        generator = torch.Generator().manual_seed((int(row.latents.key[:15], 16) + seed) % 2**63)
-        latents = draw_latents(job.latents.shelf.read(row.latents), generator)
-        return {"key": _key(row.name)} | job.family.dump_record(latents, captions.read(row.text))
+        entry = row.views[0].latents
+        generator = torch.Generator().manual_seed((int(entry.key[:15], 16) + seed) % 2**63)
+        latents = draw_latents(job.latents.shelf.read(entry), generator)
+        return {"key": _key(row.name)} | job.family.dump_record(latents, captions.conditioning(row.captions[0]))
 
     with explain_os_errors(f"write to {folder}"):
         folder.mkdir(parents=True, exist_ok=True)

@@ -11,6 +11,7 @@ from latentsmith.runtime.progress import note
 
 Tensors = dict[str, torch.Tensor]
 Encode = Callable[[list[Any]], list[Tensors]]
+MAX_SHAPES = 32  # That wait to fill a batch. References may each have a shape of their own.
 
 
 class Item(NamedTuple):
@@ -27,15 +28,17 @@ class BatchEncoder:
         self._encode: Encode | None = None
 
     def run(self, items: Iterable[Item]) -> Iterator[tuple[str, Tensors | Exception | None]]:
-        """Yield each key with its tensors, or None if they are never finite. Errors among the values pass through."""
+        """Yield each key with its tensors, or None if they are never finite. Errors, and tensors, pass through."""
         waiting: dict[Hashable, list[Item]] = defaultdict(list)
         for item in items:
-            if isinstance(item.value, Exception):
+            if isinstance(item.value, Exception | dict):
                 yield item.key, item.value
                 continue
             waiting[item.shape].append(item)
             if len(waiting[item.shape]) >= self._batch_size:
                 yield from self._run_batch(waiting.pop(item.shape))
+            elif len(waiting) > MAX_SHAPES:
+                yield from self._run_batch(waiting.pop(next(iter(waiting))))
         for batch in waiting.values():
             yield from self._run_batch(batch)
 

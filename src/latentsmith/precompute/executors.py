@@ -6,10 +6,8 @@ from typing import Protocol
 
 import torch
 
-from latentsmith.data.buckets import Buckets
-from latentsmith.data.dataset import Unit
 from latentsmith.errors import LatentsmithError
-from latentsmith.precompute.scanning import Found, scan
+from latentsmith.precompute.scanning import Found, Share, scan
 from latentsmith.precompute.work import Outcome, Task, Work
 from latentsmith.runtime.devices import choose_devices, choose_dtype
 
@@ -18,8 +16,9 @@ ITEMS_PER_DEVICE = 32  # Fewer than this do not repay loading one more copy of a
 
 class Executor(Protocol):
     dtype: torch.dtype
+    devices: list[torch.device]  # Those of this machine that it uses.
 
-    def scan(self, units: Iterable[tuple[int, Unit]], buckets: Buckets) -> Iterator[Found]:
+    def scan(self, shares: Iterable[Share]) -> Iterator[Found]:
         """In any order."""
 
     def encode(self, work: Work, tasks: Iterable[Task], count: int) -> Iterator[Outcome]:
@@ -32,8 +31,8 @@ class LocalExecutor:
     def __init__(self, devices: list[torch.device], dtype: torch.dtype) -> None:
         self.devices, self.dtype = devices, dtype
 
-    def scan(self, units: Iterable[tuple[int, Unit]], buckets: Buckets) -> Iterator[Found]:
-        return scan(units, buckets)
+    def scan(self, shares: Iterable[Share]) -> Iterator[Found]:
+        return scan(shares)
 
     def encode(self, work: Work, tasks: Iterable[Task], count: int) -> Iterator[Outcome]:
         encoders = [work.encoder(device) for device in self.devices[: 1 + count // ITEMS_PER_DEVICE]]

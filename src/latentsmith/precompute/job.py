@@ -2,28 +2,29 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
-from typing import Self, TypedDict
+from typing import NamedTuple, Self, TypedDict
 
-from latentsmith.data.buckets import Buckets
 from latentsmith.data.dataset import Dataset
+from latentsmith.data.framing import Framing
 from latentsmith.data.records import Damaged
-from latentsmith.errors import LatentsmithError
+from latentsmith.errors import LatentsmithError, some
 from latentsmith.families.base import Family
 from latentsmith.precompute.captions import CaptionReader
 from latentsmith.precompute.executors import Executor
 from latentsmith.precompute.filling import check_arrived, check_room, fill
-from latentsmith.precompute.manifest import Manifest, Row
+from latentsmith.precompute.manifest import Caption, Manifest, rows_of
 from latentsmith.precompute.plan import Plan
 from latentsmith.precompute.scanning import text_key
 from latentsmith.precompute.work import SHARED_ROWS, CaptionWork, PictureWork, Wanted
+from latentsmith.runtime.devices import Placement
 from latentsmith.runtime.files import absolute
 from latentsmith.runtime.progress import note, progress_bar
-from latentsmith.store.entries import Entry
 from latentsmith.store.index import Index
 from latentsmith.store.shelf import Store
 from latentsmith.store.uses import User, record_use
+from latentsmith.weights.fitting import EXACT, Bulk, Wishes, fit, measure_room
 
 
 class Counts(TypedDict):
@@ -49,124 +50,176 @@ class CacheSummary(TypedDict):
     predicted_bytes: int
 
 
+class Subset(NamedTuple):
+    dataset: Dataset
+    framing: Framing
+
+    @classmethod
+    def of(cls, dataset: Dataset, family: Family, resolution: int | None = None) -> "Subset":
+        """`resolution` is the default, in place of the model's."""
+        if dataset.preparation.references and not family.takes_references:
+            raise LatentsmithError(f"{family.name} takes no reference pictures. Leave out --references.")
+        side = resolution or family.spec.resolution
+        return cls(dataset, Framing.of(dataset.preparation, side, family.size_multiple, family.takes_references))
+
+
 @dataclass
 class CacheJob:
-    """Entering it reads the dataset and plans. Then `run` encodes what the store lacks."""
+    """Entering it reads the datasets and plans. Then `run` encodes what the store lacks.
 
-    dataset: Dataset
+    `prompts` are encoded too, and not counted. So is the empty caption, for dropout and guidance.
+    """
+
+    subsets: Sequence[Subset]
     family: Family
-    buckets: Buckets
     store: Store
     executor: Executor
     with_text: bool = True
     batch_size: int | None = None
     part: tuple[int, int] = (0, 1)
+    prompts: Sequence[str] = ()
+    text_wishes: Wishes = field(default_factory=Wishes)
+    vae_tile: int | None = None
     _open: ExitStack = field(default_factory=ExitStack)
 
     def __enter__(self) -> Self:
         shared = self.store, self.executor.dtype, self.batch_size
-        self.pictures = PictureWork(*shared, self.family.autoencoder, self.buckets)
-        self.captions = CaptionWork(*shared, self.family.text)
+        largest = max(buckets.resolution for subset in self.subsets for buckets in subset.framing.buckets)
+        self.pictures = PictureWork(*shared, self.family.autoencoder.tiled(self.vae_tile), largest)
+        wishes = replace(self.text_wishes, quantize=self.text_wishes.quantize or "none")
+        self.captions = CaptionWork(*shared, self.family.text, wishes)
+        self._extras = {text_key(prompt): prompt for prompt in ("", *self.prompts)}
         with ExitStack() as opened:
             self.plan = opened.enter_context(closing(Plan()))
-            with self.dataset.reading(), progress_bar("Reading the dataset") as bar:
-                for found in self.executor.scan(self.plan.numbered(self.dataset.units(*self.part)), self.buckets):
-                    self.plan.add(found)
-                    bar.advance()
+            for number, subset in enumerate(self.subsets):
+                self._scan(number, subset)
             self._refuse_if_empty()
+            self._check_companions()
             self.latents = opened.enter_context(closing(Index(self.pictures.shelf)))
             if self.with_text:  # Otherwise the text encoder's files are not even looked at.
-                self.text = opened.enter_context(closing(Index(self.captions.shelf)))
+                self._open_text(opened)
+                if self.text_wishes.quantize is None and any(self._missing_captions()) and self._quantize_to_fit():
+                    self._open_text(opened)
             self._open = opened.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._open.close()
 
-    def run(
-        self, prompts: Sequence[str] = (), user: User | None = None, advice: str = "", reserved: int = 0
-    ) -> CacheSummary:
-        """`prompts` are encoded too, and not counted. So is the empty caption, for dropout and guidance.
+    def _scan(self, number: int, subset: Subset) -> None:
+        with subset.dataset.reading(), progress_bar("Reading the dataset") as bar:
+            for found in self.executor.scan(self.plan.shares(number, subset.dataset.units(*self.part), subset.framing)):
+                self.plan.add(found)
+                bar.advance()
 
-        `user` is who `store gc` keeps the entries for: by default, this dataset with these settings. `reserved`
-        bytes of the store's disk are needed afterwards, and `advice` is offered if only the text does not fit.
+    def _open_text(self, opened: ExitStack) -> None:
+        self.text = opened.enter_context(closing(Index(self.captions.shelf)))
+        self.plan.want("text", self.text)
+
+    def _quantize_to_fit(self) -> bool:
+        """Judged by the whole machine and not by what is free today, so that the next job finds these entries."""
+        for device in self.executor.devices[:1]:
+            bulk = Bulk.of(self.family.text.empty_networks().values())
+            room = measure_room(device, self.text_wishes.memory, idle=True)
+            chosen = fit(bulk, Placement(device, self.executor.dtype), self.text_wishes, room, EXACT)
+            self.captions = replace(self.captions, wishes=replace(self.text_wishes, quantize=chosen.quantize))
+        return self.captions.wishes.quantize != "none"
+
+    def run(self, user: User | None = None, advice: str = "", reserved: int = 0) -> CacheSummary:
+        """`user` is who `store gc` keeps the entries for: by default, the first dataset with these settings.
+
+        `reserved` bytes of the store's disk are needed afterwards, and `advice` is offered if only the text does not
+        fit.
         """
-        extras = {text_key(prompt): prompt for prompt in ("", *prompts)}
         self.plan.want("latents", self.latents)
-        latents = sum(self.pictures.stored_bytes(sample) for _, sample in self.plan.missing("latents"))
+        latents = sum(self.pictures.stored_bytes(picture) for *_, picture in self.plan.missing("latents"))
         uses, text = {self.latents.shelf.address: self.plan.keys("latents")}, 0
         if self.with_text:
-            self.plan.want("text", self.text)
-            uses[self.text.shelf.address] = chain(self.plan.keys("text"), extras, [SHARED_ROWS])
-            count = sum(1 for _ in self._missing_captions(extras))
-            text = self.captions.stored_bytes((caption for _, caption in self._missing_captions(extras)), count)
+            uses[self.text.shelf.address] = chain(self.plan.keys("text"), self._extras, [SHARED_ROWS])
+            count = sum(1 for _ in self._missing_captions())
+            text = self.captions.stored_bytes((caption for _, caption in self._missing_captions()), count)
         check_room(self.store, latents, text, advice, reserved)
-        settings = [self.buckets.resolution, self.buckets.square, self.dataset.trigger, self.part, list(uses)]
-        record_use(self.store, user or User("dataset", absolute(self.dataset.source), settings), uses)
+        dataset, framing = self.subsets[0]
+        settings = [dataset.preparation.model_dump(exclude={"resolution"}), asdict(framing), self.part, list(uses)]
+        record_use(self.store, user or User("dataset", absolute(dataset.source), settings), uses)
 
-        with self.dataset.reading():
+        with dataset.reading():
             self._encode_pictures()
         if self.with_text:
-            self._encode_captions(extras)
+            self._encode_captions()
         return self._summary(latents + text)
 
     def manifest(self) -> Manifest:
-        return Manifest.from_rows(
-            Row(
-                *(sample.name, sample.caption, sample.repeats, sample.width, sample.height),
-                *self.buckets.crop(sample.width, sample.height).size,
-                self.latents[sample.latents],
-                self.text[sample.text],
-            )
-            for sample in self.plan.samples()
-        )
+        rows = (rows_of(*numbered, self.latents.__getitem__, self.caption) for numbered in self.plan.samples())
+        return Manifest.from_rows(chain.from_iterable(rows))
 
     def caption_reader(self) -> CaptionReader:
         return CaptionReader.of(self.text)
 
-    def prompt(self, text: str) -> Entry:
-        return self.text[text_key(text)]
+    def caption(self, text: str) -> Caption:
+        return Caption(text, self.text[text_key(text)] if self.with_text else None)
 
     def refuse_damage(self) -> None:
-        self.dataset.refuse_damage(self.plan.skipped())
+        for number, (dataset, _) in enumerate(self.subsets):
+            dataset.refuse_damage(self.plan.skipped(number))
 
     def _refuse_if_empty(self) -> None:
         """One part of many may rightly have no samples."""
-        if self.part[1] == 1 and not len(self.plan):
-            self.refuse_damage()
-            raise self.dataset.nothing_usable(self.plan.skipped())
+        sizes = self.plan.subset_sizes()
+        for number, (dataset, _) in enumerate(self.subsets):
+            if self.part[1] == 1 and number not in sizes:
+                self.refuse_damage()
+                raise dataset.nothing_usable(self.plan.skipped(number))
+
+    def _check_companions(self) -> None:
+        """A sample may do without a reference or a mask, but a folder that serves none is a mistake."""
+        for number, (dataset, _) in enumerate(self.subsets):
+            for companions in dataset.companions if self.part[1] == 1 else ():
+                names = [sample.name for subset, sample in self.plan.samples() if subset == number]
+                lacking, folder = [name for name in names if not companions.find(name)], companions.folder.path
+                if len(lacking) == len(names):
+                    raise LatentsmithError(
+                        f"No picture in {folder} is named like one in {dataset.source}, such as {names[0]}. "
+                        "Only their endings may differ."
+                    )
+                if lacking:
+                    note(f"{folder} has no picture for {some(lacking, 3)}, which will do without.")
 
     def _encode_pictures(self) -> None:
         if count := self.plan.count("latents", True):
             fill(self.executor, self.pictures, self.latents, self.plan.picture_tasks(), count, self.plan.fail)
-            check_arrived(self.latents, (sample.latents for _, sample in self.plan.missing("latents")))
+            check_arrived(self.latents, (key for _, key, _ in self.plan.missing("latents")))
             self._refuse_if_empty()
             if self.with_text:
                 self.plan.want("text", self.text)  # Again, now without the samples whose pictures failed.
 
-    def _missing_captions(self, extras: dict[str, str]) -> Iterator[Wanted]:
-        yield from (Wanted(key, prompt) for key, prompt in extras.items() if key not in self.text)
-        yield from (Wanted(s.text, s.caption) for _, s in self.plan.missing("text") if s.text not in extras)
+    def _missing_captions(self) -> Iterator[Wanted]:
+        yield from (Wanted(key, prompt) for key, prompt in self._extras.items() if key not in self.text)
+        yield from (Wanted(key, caption) for _, key, caption in self.plan.missing("text") if key not in self._extras)
 
-    def _encode_captions(self, extras: dict[str, str]) -> None:
+    def _encode_captions(self) -> None:
         def fail(key: str, reason: str) -> None:
-            if key in extras or key == SHARED_ROWS:
+            if key in self._extras or key == SHARED_ROWS:
                 raise LatentsmithError(
-                    f"The prompt {extras.get(key, '')!r} {PictureWork.not_finite}. Check the text encoder."
+                    f"The prompt {self._extras.get(key, '')!r} {PictureWork.not_finite}. Check the text encoder."
                 )
             self.plan.fail(key, reason)
 
-        if count := sum(len(task.wanted) for task in self.captions.tasks(self._missing_captions(extras), self.text)):
-            tasks = self.captions.tasks(self._missing_captions(extras), self.text)
+        if count := sum(len(task.wanted) for task in self.captions.tasks(self._missing_captions(), self.text)):
+            tasks = self.captions.tasks(self._missing_captions(), self.text)
             fill(self.executor, self.captions, self.text, tasks, count, fail)
-            check_arrived(self.text, (key for key, _ in self._missing_captions(extras)))
+            check_arrived(self.text, (key for key, _ in self._missing_captions()))
             self._refuse_if_empty()
 
     def _summary(self, predicted_bytes: int) -> CacheSummary:
         latents, text = (
             Counts(encoded=self.plan.count(k, True), reused=self.plan.count(k, False)) for k in ("latents", "text")
         )
-        skipped = self.plan.skipped()
+        skipped = [
+            replace(item, name=f"{dataset.source}/{item.name}") if len(self.subsets) > 1 else item
+            for number, (dataset, _) in enumerate(self.subsets)
+            for item in self.plan.skipped(number)
+        ]
         for item in skipped:
             note(f"Skipped {item.name}: {item.reason}")
         return CacheSummary(

@@ -1,6 +1,7 @@
 """A dataset's samples, each pinned to the bytes of its entries: one ranged read per tensor, and no index."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -9,35 +10,79 @@ import pyarrow
 import torch
 from numpy.typing import NDArray
 
+from latentsmith.precompute.scanning import MASK, Picture, Planned
 from latentsmith.store.commits import PART_FIELDS
-from latentsmith.store.entries import Entry, Part
+from latentsmith.store.entries import Entry, Part, content_key
 
-ENTRY = pyarrow.struct(
-    [("key", pyarrow.string()), ("shard", pyarrow.string()), ("parts", pyarrow.list_(pyarrow.struct(PART_FIELDS)))]
+NUMBER, KEY, TEXT = pyarrow.int32(), pyarrow.string(), pyarrow.large_string()
+ENTRY = pyarrow.struct({"key": KEY, "shard": KEY, "parts": pyarrow.list_(pyarrow.struct(PART_FIELDS))})
+VIEW = pyarrow.struct(
+    {"left": NUMBER, "top": NUMBER, "latents": ENTRY, "references": pyarrow.list_(ENTRY), "mask": ENTRY}
 )
 SCHEMA = pyarrow.schema(
-    [
-        *((name, pyarrow.large_string()) for name in ("name", "caption")),
-        *((name, pyarrow.int32()) for name in ("repeats", "original_width", "original_height", "width", "height")),
-        *((name, ENTRY) for name in ("latents", "text")),
-    ]
+    {"name": TEXT, "picture": KEY, "content": KEY, "shapes": pyarrow.int64()}
+    | dict.fromkeys(("pixels", "subset", "repeats", "original_width", "original_height", "width", "height"), NUMBER)
+    | {"views": pyarrow.list_(VIEW), "captions": pyarrow.list_(pyarrow.struct({"text": TEXT, "entry": ENTRY}))}
 )
 CHUNK_ROWS = 4096
 Indices = NDArray[np.int64]
 
 
+class View(NamedTuple):
+    """A sample one way round. `left` and `top` are where it was cut, once it had been resized."""
+
+    left: int
+    top: int
+    latents: Entry
+    references: list[Entry]
+    mask: Entry | None
+
+
+class Caption(NamedTuple):
+    text: str
+    entry: Entry | None  # None where text is not stored.
+
+
 class Row(NamedTuple):
-    """`width` and `height` are the bucket's."""
+    """A sample at one resolution. `width` and `height` are its bucket's.
+
+    Three hashes say what it is, wherever it is stored: of its `picture`, of its whole `content`, and of the `shapes`
+    that other rows must have to share a batch with it.
+    """
 
     name: str
-    caption: str
+    picture: str
+    content: str
+    shapes: int
+    pixels: int  # With those of its references.
+    subset: int
     repeats: int
     original_width: int
     original_height: int
     width: int
     height: int
-    latents: Entry
-    text: Entry
+    views: list[View]
+    captions: list[Caption]
+
+
+def rows_of(
+    subset: int, sample: Planned, entry: Callable[[str], Entry], caption: Callable[[str], Caption]
+) -> Iterator[Row]:
+    def view(pictures: list[Picture]) -> View:
+        crop, entries = pictures[0].crop, {picture.slot: entry(picture.key) for picture in pictures}
+        left = crop.resized[0] - crop.size[0] - crop.left if crop.flip else crop.left
+        return View(left, crop.top, entries[0], [entries[slot] for slot in entries if slot > 0], entries.get(MASK))
+
+    for ways in sample.sizes:
+        keys, target = [[picture.key for picture in way] for way in ways], ways[0][0]
+        sizes = [picture.crop.size for picture in ways[0] if picture.slot != MASK]
+        yield Row(
+            *(sample.name, target.digest[:32], content_key(subset, keys, sample.captions, sample.repeats)),
+            *(int(content_key(sizes)[:15], 16), sum(map(math.prod, sizes)), subset, sample.repeats),
+            *(sample.width, sample.height, *target.crop.size),
+            list(map(view, ways)),
+            list(map(caption, sample.captions)),
+        )
 
 
 class Manifest:
@@ -62,26 +107,35 @@ class Manifest:
 
     def __getitem__(self, index: int) -> Row:
         [row] = self.table.slice(index, 1).to_pylist()
-        return Row(**row | {kind: _entry(row[kind]) for kind in ("latents", "text")})
+        views = [
+            View(
+                v["left"],
+                v["top"],
+                _entry(v["latents"]),
+                [*map(_entry, v["references"])],
+                v["mask"] and _entry(v["mask"]),
+            )
+            for v in row["views"]
+        ]
+        captions = [Caption(each["text"], each["entry"] and _entry(each["entry"])) for each in row["captions"]]
+        return Row(**row | {"views": views, "captions": captions})
 
-    def shuffled_batches(self, rows: Indices, size: int, rng: np.random.Generator) -> Indices:
-        """One epoch over `rows`, with their repeats: a batch to a line, each from one bucket, padded with -1.
+    def column(self, name: str) -> Indices:
+        values: Indices = self.table[name].to_numpy().astype(np.int64)
+        return values
 
-        A bucket's remainder is a short batch, so that no picture is left out.
+    def shuffled_batches(self, slots: Indices, size: int, rng: np.random.Generator) -> Indices:
+        """One epoch over some rows: a batch to a line, each of one shape, padded with -1.
+
+        A shape's remainder is a short batch, so that no picture is left out.
         """
-        repeats, width, height = (
-            self.table[name].to_numpy().astype(np.int64) for name in ("repeats", "width", "height")
-        )
-        slots = rng.permutation(np.repeat(rows, repeats[rows]))
-        buckets = (width << 32 | height)[slots]
-        members = [slots[buckets == bucket] for bucket in np.unique(buckets)]
-        lines = [np.pad(each, (0, -len(each) % size), constant_values=-1).reshape(-1, size) for each in members]
-        return rng.permutation(np.concatenate(lines))
-
-    def contents(self) -> pyarrow.Table:
-        """What each sample is, apart from where it is stored: `name`, `latents` and `text` keys, and `repeats`."""
-        flat = self.table.flatten().select(["name", "latents.key", "text.key", "repeats"])
-        return flat.rename_columns(["name", "latents", "text", "repeats"])
+        shuffled = rng.permutation(slots)
+        shapes = self.column("shapes")[shuffled]
+        by_shape = np.argsort(shapes, kind="stable")
+        groups = np.split(by_shape, np.flatnonzero(np.diff(shapes[by_shape])) + 1)
+        lines = np.concatenate([np.pad(g, (0, -len(g) % size), constant_values=-1).reshape(-1, size) for g in groups])
+        lines = lines[np.argsort(lines[:, 0])]
+        return np.where(lines < 0, -1, shuffled[lines])
 
 
 def draw_latents(posterior: dict[str, torch.Tensor], generator: torch.Generator | None = None) -> torch.Tensor:

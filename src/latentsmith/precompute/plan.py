@@ -1,24 +1,32 @@
-"""A job's samples, and the distinct entries that they want, in a table on disk so that memory stays level."""
+"""A job's samples, and the distinct entries that they want, in a table on disk so that memory stays level.
+
+The pickles in it are our own, and never leave this process.
+"""
 
 import pickle
 from collections.abc import Container, Iterable, Iterator
 from itertools import groupby
+from typing import Any
 
 from latentsmith.data.dataset import Unit
+from latentsmith.data.framing import Framing
 from latentsmith.data.records import Damaged, Skipped
-from latentsmith.precompute.scanning import Found, Planned
+from latentsmith.precompute.scanning import Found, Planned, Share, text_key
 from latentsmith.precompute.work import CHANGED, Task, Wanted
 from latentsmith.runtime.scratch import scratch_database
 
-SCHEMA = """
-CREATE TABLE units (unit);
-CREATE TABLE samples (id INTEGER PRIMARY KEY, name, caption, repeats, digest, width, height, latents, text);
-CREATE TABLE wanted (kind, key, sample, is_missing, PRIMARY KEY (kind, key)) WITHOUT ROWID;
-CREATE TABLE failures (key PRIMARY KEY, reason) WITHOUT ROWID;
-"""
-COLUMNS = ", ".join(Planned._fields)
-REASON = "(SELECT reason FROM failures WHERE failures.key IN (samples.latents, samples.text))"
 POSITIONS = 2**32  # A sample's id is its unit's number times this, plus its position: so ids are in source order.
+SCHEMA = f"""
+CREATE TABLE units (number INTEGER PRIMARY KEY, subset, unit);
+CREATE TABLE samples (id INTEGER PRIMARY KEY, name, planned);
+CREATE TABLE needs (sample, kind, key, label, value);
+CREATE TABLE wanted (kind, key, sample, need, is_missing, PRIMARY KEY (kind, key)) WITHOUT ROWID;
+CREATE TABLE failures (key PRIMARY KEY, reason) WITHOUT ROWID;
+CREATE VIEW lost AS SELECT sample, label, reason FROM needs JOIN failures USING (key);
+CREATE VIEW usable AS SELECT id, subset, planned FROM samples JOIN units ON number = id / {POSITIONS}
+    WHERE id NOT IN (SELECT sample FROM lost);
+"""
+STILL_NEEDED = "FROM needs WHERE kind = ?1 AND sample NOT IN (SELECT sample FROM lost)"
 
 
 class Plan:
@@ -30,70 +38,76 @@ class Plan:
     def close(self) -> None:
         self._database.close()
 
-    def numbered(self, units: Iterable[Unit]) -> Iterator[tuple[int, Unit]]:
-        """Keep each unit, for the second pass. These pickles are our own, and never leave this process's table."""
+    def shares(self, subset: int, units: Iterable[Unit], framing: Framing) -> Iterator[Share]:
+        """Keep each unit, for the second pass."""
         for unit in units:
-            number = self._database.execute("INSERT INTO units VALUES (?)", (pickle.dumps(unit),)).lastrowid
-            yield number or 0, unit
+            row = self._database.execute("INSERT INTO units VALUES (NULL, ?, ?)", (subset, pickle.dumps(unit)))
+            yield Share(row.lastrowid or 0, unit, framing)
 
     def add(self, found: Found) -> None:
         self.records += 1
-        place = found.unit * POSITIONS + found.position
-        if isinstance(found.record, Skipped):
-            self._skipped.append((place, found.record))
-        else:
-            self._database.execute("INSERT INTO samples VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (place, *found.record))
+        place, sample = found.unit * POSITIONS + found.position, found.record
+        if isinstance(sample, Skipped):
+            self._skipped.append((place, sample))
+            return
+        pictures = (picture for ways in sample.sizes for way in ways for picture in way)
+        needs = [(place, "latents", each.key, each.label, pickle.dumps(each)) for each in pictures]
+        needs += [(place, "text", text_key(caption), "", pickle.dumps(caption)) for caption in sample.captions]
+        self._database.execute("INSERT INTO samples VALUES (?, ?, ?)", (place, sample.name, pickle.dumps(sample)))
+        self._database.executemany("INSERT INTO needs VALUES (?, ?, ?, ?, ?)", needs)
 
     def want(self, kind: str, held: Container[str]) -> None:
         """List the distinct entries of a kind that usable samples need, each with the first sample that does."""
         self._database.create_function("is_held", 1, held.__contains__)
         self._database.execute("DELETE FROM wanted WHERE kind = ?", (kind,))
-        self._database.execute(
-            f"INSERT INTO wanted SELECT ?, {kind}, min(id), NOT is_held({kind}) "
-            f"FROM samples WHERE {REASON} IS NULL GROUP BY {kind}",
-            (kind,),
-        )
+        query = f"INSERT INTO wanted SELECT kind, key, min(sample), rowid, NOT is_held(key) {STILL_NEEDED} GROUP BY key"
+        self._database.execute(query, (kind,))
 
     def keys(self, kind: str) -> Iterator[str]:
         for (key,) in self._database.execute("SELECT key FROM wanted WHERE kind = ?", (kind,)):
             yield key
 
-    def missing(self, kind: str) -> Iterator[tuple[int, Planned]]:
-        """One sample, with its id, for each entry that the store lacked and that has not failed."""
+    def missing(self, kind: str) -> Iterator[tuple[int, str, Any]]:
+        """The sample, key and picture or caption of each entry that the store lacked and that has not failed."""
         query = (
-            f"SELECT id, {COLUMNS} FROM wanted JOIN samples ON id = sample "
-            f"WHERE kind = ? AND is_missing AND key NOT IN (SELECT key FROM failures) ORDER BY id"
+            "SELECT w.sample, w.key, value FROM wanted w JOIN needs ON needs.rowid = need "
+            "WHERE w.kind = ? AND is_missing AND w.key NOT IN (SELECT key FROM failures) ORDER BY w.sample, need"
         )
-        return ((row[0], Planned._make(row[1:])) for row in self._database.execute(query, (kind,)))
+        return ((sample, key, pickle.loads(value)) for sample, key, value in self._database.execute(query, (kind,)))
 
     def picture_tasks(self) -> Iterator[Task]:
         for number, group in groupby(self.missing("latents"), lambda row: row[0] // POSITIONS):
-            [(unit,)] = self._database.execute("SELECT unit FROM units WHERE rowid = ?", (number,))
-            yield Task(
-                [Wanted(sample.latents, (place % POSITIONS, sample)) for place, sample in group], pickle.loads(unit)
-            )
+            [(unit,)] = self._database.execute("SELECT unit FROM units WHERE number = ?", (number,))
+            yield Task([Wanted(key, (place % POSITIONS, picture)) for place, key, picture in group], pickle.loads(unit))
 
     def fail(self, key: str, reason: str) -> None:
         self._database.execute("INSERT OR REPLACE INTO failures VALUES (?, ?)", (key, reason))
 
     def count(self, kind: str, is_missing: bool) -> int:
         query = (
-            "SELECT count(*) FROM wanted WHERE kind = ? AND is_missing = ? AND (NOT EXISTS (SELECT 1 FROM failures) "
-            f"OR key IN (SELECT {kind} FROM samples WHERE {REASON} IS NULL))"
+            "SELECT count(*) FROM wanted WHERE kind = ?1 AND is_missing = ?2 "
+            f"AND (NOT EXISTS (SELECT 1 FROM failures) OR key IN (SELECT key {STILL_NEEDED}))"
         )
         return int(self._database.execute(query, (kind, is_missing)).fetchone()[0])
 
-    def samples(self) -> Iterator[Planned]:
-        """The usable samples, in the order of the source."""
-        query = f"SELECT {COLUMNS} FROM samples WHERE {REASON} IS NULL ORDER BY id"
-        return map(Planned._make, self._database.execute(query))
+    def samples(self) -> Iterator[tuple[int, Planned]]:
+        """The usable samples, each after its subset's number, in the order of the sources."""
+        rows = self._database.execute("SELECT subset, planned FROM usable ORDER BY id")
+        return ((subset, pickle.loads(planned)) for subset, planned in rows)
+
+    def subset_sizes(self) -> dict[int, int]:
+        return dict(self._database.execute("SELECT subset, count(*) FROM usable GROUP BY subset"))
 
     def __len__(self) -> int:
-        return int(self._database.execute(f"SELECT count(*) FROM samples WHERE {REASON} IS NULL").fetchone()[0])
+        return sum(self.subset_sizes().values())
 
-    def skipped(self) -> list[Skipped]:
-        failed = self._database.execute(f"SELECT id, name, {REASON} AS reason FROM samples WHERE reason IS NOT NULL")
+    def skipped(self, subset: int) -> list[Skipped]:
+        units = {number for (number,) in self._database.execute("SELECT number FROM units WHERE subset = ?", (subset,))}
+        failed = self._database.execute(
+            "SELECT id, name, label, reason FROM lost JOIN samples ON id = sample GROUP BY id"
+        )
         placed = self._skipped + [
-            (place, (Damaged if reason == CHANGED else Skipped)(name, reason)) for place, name, reason in failed
+            (place, (Damaged if reason == CHANGED else Skipped)(name, label + reason))
+            for place, name, label, reason in failed
         ]
-        return [item for _, item in sorted(placed, key=lambda pair: pair[0])]
+        return [item for place, item in sorted(placed, key=lambda pair: pair[0]) if place // POSITIONS in units]

@@ -5,26 +5,48 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from latentsmith.data import images
-from latentsmith.data.buckets import Buckets, Crop
+from latentsmith.data.buckets import Crop
 from latentsmith.data.dataset import Unit
-from latentsmith.data.files import UnusableError
+from latentsmith.data.files import Blob, UnusableError
+from latentsmith.data.framing import Framing, check_reference
 from latentsmith.data.records import Sample, Skipped
 from latentsmith.runtime.memo import Memo
 from latentsmith.runtime.threads import map_ahead
 from latentsmith.store.entries import content_key
 
+MASK = -1  # The slot of a sample's mask. Its target is in slot 0, and its references follow.
+
+
+class Picture(NamedTuple):
+    """One entry of the latents' shelf. `label` says which of a sample's files it is, where it is not the target."""
+
+    slot: int
+    label: str
+    digest: str
+    crop: Crop
+
+    @property
+    def key(self) -> str:
+        crop = self.crop
+        kind = "mask" if self.slot == MASK else "picture"
+        return content_key(kind, self.digest, crop.resized, crop.left, crop.top, crop.size, *["flipped"] * crop.flip)
+
 
 class Planned(NamedTuple):
-    """A sample, its picture's digest and full size, and the keys of its two entries."""
+    """A sample, with its full size. `sizes` has, for each resolution and each way round, all of its pictures."""
 
     name: str
-    caption: str
+    captions: tuple[str, ...]
     repeats: int
-    digest: str
     width: int
     height: int
-    latents: str
-    text: str
+    sizes: list[list[list[Picture]]]
+
+
+class Share(NamedTuple):
+    number: int
+    unit: Unit
+    framing: Framing
 
 
 class Found(NamedTuple):
@@ -33,56 +55,82 @@ class Found(NamedTuple):
     record: Planned | Skipped
 
 
+class _File(NamedTuple):
+    slot: int
+    label: str
+    blob: Blob
+    version: tuple[str, str | None]
+    facts: Any  # Its digest, width and height, once they are known.
+
+
 class _Probe(NamedTuple):
-    unit: int
+    share: Share
     position: int
     record: Sample | Skipped
-    version: tuple[str, str | None] | None  # Set only where the picture has to be read.
-    picture: Any  # Its digest, width and height, once they are known.
+    files: list[_File]
+    is_new: bool
 
 
 def picture_digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def latents_key(digest: str, crop: Crop) -> str:
-    return content_key("picture", digest, crop.resized, crop.left, crop.top, crop.size)
-
-
 def text_key(caption: str) -> str:
     return content_key("caption", caption)
 
 
-def scan(units: Iterable[tuple[int, Unit]], buckets: Buckets) -> Iterator[Found]:
+def slots(sample: Sample, with_references: bool = True) -> dict[int, tuple[str, Blob]]:
+    """Each of a sample's pictures, with the words that begin a complaint about it."""
+    found = {0: ("", sample.blob)}
+    for slot, reference in enumerate(sample.references if with_references else (), 1):
+        found[slot] = f"its reference {reference.name} ", reference.blob
+    return found | ({MASK: (f"its mask {sample.mask.name} ", sample.mask.blob)} if sample.mask else {})
+
+
+def scan(shares: Iterable[Share]) -> Iterator[Found]:
     """One result for every record of every unit. Pictures that are unchanged since an earlier scan are not read."""
     with Memo(f"picture {images.VERSION}") as memo:
 
         def probes() -> Iterator[_Probe]:
-            for number, unit in units:
-                for position, record in enumerate(unit):
-                    version = record.blob.version if isinstance(record, Sample) else None
-                    picture = memo.recall(*version) if version else None
-                    yield _Probe(number, position, record, None if picture else version, picture)
+            for share in shares:
+                for position, record in enumerate(share.unit):
+                    own = slots(record, share.framing.takes_references) if isinstance(record, Sample) else {}
+                    files = [
+                        _File(slot, label, blob, version := blob.version, memo.recall(*version))
+                        for slot, (label, blob) in own.items()
+                    ]
+                    yield _Probe(share, position, record, files, not all(file.facts for file in files))
 
-        for number, position, record, version, picture in map_ahead(
-            _identify, probes(), only=lambda p: bool(p.version)
-        ):
+        for share, position, record, files, is_new in map_ahead(_identify, probes(), only=lambda probe: probe.is_new):
             if isinstance(record, Skipped):
-                yield Found(number, position, record)
+                yield Found(share.number, position, record)
                 continue
-            if version:
-                memo.remember(*version, picture)
-            digest, width, height = picture
-            keys = latents_key(digest, buckets.crop(width, height)), text_key(record.caption)
-            yield Found(
-                number, position, Planned(record.name, record.caption, record.repeats, digest, width, height, *keys)
-            )
+            for file in files if is_new else ():
+                memo.remember(*file.version, file.facts)
+            yield Found(share.number, position, _plan(record, files, share.framing))
 
 
 def _identify(probe: _Probe) -> _Probe:
-    assert isinstance(probe.record, Sample)
-    try:
-        data = probe.record.read()
-        return probe._replace(picture=(picture_digest(data), *images.upright_size(data)))
-    except UnusableError as error:
-        return probe._replace(record=Skipped(probe.record.name, str(error)))
+    files = []
+    for file in probe.files:
+        try:
+            data = b"" if file.facts else file.blob.read(images.MAX_BYTES)
+            files.append(file._replace(facts=file.facts or (picture_digest(data), *images.upright_size(data))))
+        except UnusableError as error:
+            return probe._replace(record=Skipped(probe.record.name, f"{file.label}{error}"))
+    return probe._replace(files=files)
+
+
+def _plan(sample: Sample, files: list[_File], framing: Framing) -> Planned | Skipped:
+    target, *references = (file for file in files if file.slot != MASK)
+    for file in references:
+        try:
+            check_reference(file.facts[1:])
+        except UnusableError as error:
+            return Skipped(sample.name, f"{file.label}{error}")
+    _, width, height = target.facts
+    sizes = [
+        [[Picture(file.slot, file.label, file.facts[0], crops[max(file.slot, 0)]) for file in files] for crops in ways]
+        for ways in framing.crops((width, height), [file.facts[1:] for file in references])
+    ]
+    return Planned(sample.name, (sample.caption, *sample.variants), sample.repeats, width, height, sizes)

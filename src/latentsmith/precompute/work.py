@@ -13,30 +13,31 @@ import numpy as np
 import torch
 
 from latentsmith.data import images
-from latentsmith.data.buckets import Buckets
 from latentsmith.data.dataset import Unit
 from latentsmith.data.files import UnusableError
 from latentsmith.data.records import Sample, Skipped
 from latentsmith.families.autoencoder import Autoencoder
 from latentsmith.families.text import TextModel
 from latentsmith.precompute.encoding import BatchEncoder, Encode, Item, Tensors
-from latentsmith.precompute.scanning import Planned, picture_digest
+from latentsmith.precompute.scanning import MASK, Picture, picture_digest, slots
 from latentsmith.precompute.tuning import TunedEncoder
 from latentsmith.runtime.devices import Placement, dtype_name
 from latentsmith.runtime.threads import WORKERS, fan_out, map_ahead
 from latentsmith.store.shelf import Shelf, Store
 from latentsmith.store.writer import Writer
+from latentsmith.weights.fitting import EXACT, Wishes, place
 
 CHANGED = "changed, or could not be read again, while it was being cached"
 SHARED_ROWS = "shared-rows"  # The key of the rows that a text encoder gives every caption.
 BATCH_PIXELS, MAX_PICTURES = 2 * 1024 * 1024, 32  # The most that one batch holds on a GPU.
 BATCH_VALUES, MAX_CAPTIONS = 64 * 2**20, 16
 TASK_CAPTIONS = 16
+EXACT_WEIGHTS = Wishes(quantize="none")
 
 
 class Wanted(NamedTuple):
     key: str
-    value: Any  # A caption, or a position in the task's unit with the plan for it.
+    value: Any  # A caption, or a position in the task's unit with one of that sample's pictures.
 
 
 class Task(NamedTuple):
@@ -102,18 +103,19 @@ class Work(ABC):
 @dataclass(frozen=True)
 class PictureWork(Work):
     autoencoder: Autoencoder
-    buckets: Buckets
+    resolution: int  # The largest.
     kind = "latents"
 
     def recipe(self) -> dict[str, Any]:
         return self.autoencoder.recipe() | {"preprocessing": images.VERSION}
 
-    def stored_bytes(self, sample: Planned) -> int:
-        vae, pixels = self.autoencoder, math.prod(self.buckets.crop(sample.width, sample.height).size)
-        return pixels // vae.reduction**2 * vae.channels * (2 if vae.sampled else 1) * self.dtype.itemsize
+    def stored_bytes(self, picture: Picture) -> int:
+        vae = self.autoencoder
+        per_cell = 1 if picture.slot == MASK else vae.channels * (2 if vae.sampled else 1) * self.dtype.itemsize
+        return math.prod(picture.crop.size) // vae.reduction**2 * per_cell
 
     def _gpu_batch(self) -> int:
-        return min(max(BATCH_PIXELS // self.buckets.resolution**2, 1), MAX_PICTURES)
+        return min(max(BATCH_PIXELS // self.resolution**2, 1), MAX_PICTURES)
 
     def _load(self, placement: Placement) -> Encode:
         encoder = TunedEncoder(self.autoencoder.load_encoder(placement), placement, may_split=self.batch_size is None)
@@ -127,37 +129,41 @@ class PictureWork(Work):
     def _items(self, tasks: Iterable[Task], devices: int) -> Generator[Item, None, None]:
         return map_ahead(self._decode, (job for task in tasks for job in _read_again(task)), WORKERS, devices)
 
-    def _decode(self, job: tuple[Sample | Skipped | None, Planned]) -> Item:
+    def _decode(self, job: tuple[Sample | Skipped | None, str, Picture]) -> Item:
         """On a worker thread, while the encoder runs."""
-        sample, planned = job
-        crop = self.buckets.crop(planned.width, planned.height)
+        sample, key, picture = job
         data = b""
-        with suppress(UnusableError):
-            data = sample.read() if isinstance(sample, Sample) else b""
+        with suppress(UnusableError, KeyError):
+            data = slots(sample)[picture.slot][1].read(images.MAX_BYTES) if isinstance(sample, Sample) else b""
         try:
-            if picture_digest(data) != planned.digest:
+            if picture_digest(data) != picture.digest:
                 raise UnusableError(CHANGED)
-            return Item(planned.latents, np.asarray(images.decode_crop(data, crop)), crop.size)
+            pixels = images.decode_crop(data, picture.crop)
         except UnusableError as error:
-            return Item(planned.latents, error)
+            return Item(key, error)
+        if picture.slot == MASK:  # The mean brightness of each latent cell.
+            return Item(key, {"mask": torch.tensor(np.asarray(pixels.convert("L").reduce(self.autoencoder.reduction)))})
+        return Item(key, np.asarray(pixels), picture.crop.size)
 
 
-def _read_again(task: Task) -> Iterator[tuple[Sample | Skipped | None, Planned]]:
+def _read_again(task: Task) -> Iterator[tuple[Sample | Skipped | None, str, Picture]]:
     """Each wanted record of the unit, or None where the unit now ends early. A tar is read no further than needed."""
-    records, passed = iter(task.unit or ()), 0
-    for _, (position, planned) in task.wanted:
-        yield next(islice(records, position - passed, None), None), planned
-        passed = position + 1
+    records, passed, record = iter(task.unit or ()), 0, None
+    for key, (position, picture) in task.wanted:
+        if position >= passed:
+            record, passed = next(islice(records, position - passed, None), None), position + 1
+        yield record, key, picture
 
 
 @dataclass(frozen=True)
 class CaptionWork(Work):
     text: TextModel
+    wishes: Wishes = EXACT_WEIGHTS  # Its quantization must have been decided, since it is part of the recipe.
     kind = "text"
     not_finite = f"its caption {Work.not_finite}"
 
     def recipe(self) -> dict[str, Any]:
-        return self.text.recipe()
+        return self.text.recipe() | ({} if self.wishes.quantize == "none" else {"quantize": self.wishes.quantize})
 
     def stored_bytes(self, captions: Iterable[str], count: int) -> int:
         """For `count` captions, judging by the first thousand."""
@@ -180,7 +186,8 @@ class CaptionWork(Work):
         return min(max(BATCH_VALUES // math.prod(self.text.shapes["hidden"]), 1), MAX_CAPTIONS)
 
     def _load(self, placement: Placement) -> Encode:
-        encoder = self.text.load(placement)
+        networks = self.text.empty_networks().values()
+        encoder = self.text.load(place("text encoder", networks, placement, self.wishes, EXACT))
         return lambda captions: [encoder.shared_rows()] if captions == [None] else encoder.encode_for_store(captions)
 
     def _items(self, tasks: Iterable[Task], devices: int) -> Generator[Item, None, None]:

@@ -2,18 +2,20 @@
 
 import base64
 import io
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from latentsmith.data import images
-from latentsmith.data.buckets import Buckets
 from latentsmith.data.dataset import Dataset
 from latentsmith.data.files import UnusableError
+from latentsmith.data.framing import Framing
 from latentsmith.data.records import Sample
 from latentsmith.runtime.threads import map_ahead
 
@@ -26,10 +28,12 @@ LOSSLESS_SIDE = 128  # Smaller pictures are shown enlarged, where JPEG's blocks 
 class Card:
     name: str
     caption: str
+    variants: int
     repeats: int
     original: tuple[int, int]
     size: tuple[int, int]
     uri: str
+    companions: list[tuple[str, str]]  # The name and picture of each reference, and of the mask.
 
     @property
     def is_enlarged(self) -> bool:
@@ -52,21 +56,36 @@ def data_uri(image: Image.Image, side: int) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(stream.getvalue()).decode()}"
 
 
-def gather_gallery(dataset: Dataset, buckets: Buckets, manifest: Any, skipped: Sequence[Mapping[str, Any]]) -> Gallery:
-    """Crop the first samples of `manifest`, an Arrow table with `name`, `width` and `height`."""
-
-    def card(sample: Sample) -> Card | None:
-        try:
-            data = sample.read()
-            original = images.upright_size(data)
-            crop = buckets.crop(*original)
-            uri = data_uri(images.decode_crop(data, crop), THUMBNAIL_SIDE)
-        except UnusableError:
-            return None
-        return Card(sample.name, sample.caption, sample.repeats, original, crop.size, uri)
-
-    names = Counter(manifest["name"].slice(0, MAX_PICTURES).to_pylist())
-    shown: Iterator[Sample] = islice((sample for sample in dataset.scan() if sample.name in names), names.total())
+def gather_gallery(
+    subsets: Sequence[tuple[Dataset, Framing]], manifest: Any, repeats: Any, skipped: Sequence[Mapping[str, Any]]
+) -> Gallery:
+    """Crop the first samples of each subset. `manifest` is an Arrow table, and `repeats` has an item for each row."""
+    cards: list[Card] = []
+    numbers, total = manifest["subset"].to_numpy(), 0
+    for number, (dataset, framing) in enumerate(subsets):
+        rows = np.flatnonzero(numbers == number)[:: len(framing.buckets)]
+        first, total = rows[: math.ceil(MAX_PICTURES / len(subsets))], total + len(rows)
+        shown = dict(zip(manifest["name"].take(first).to_pylist(), repeats[first].tolist(), strict=True))
+        samples = (replace(sample, repeats=shown[sample.name]) for sample in dataset.scan() if sample.name in shown)
+        cards += filter(None, map_ahead(partial(_card, framing), islice(samples, len(first))))
     counts = manifest.select(["width", "height"]).group_by(["width", "height"]).aggregate([([], "count_all")])
     sizes = sorted(((row["width"], row["height"]), row["count_all"]) for row in counts.to_pylist())
-    return Gallery([each for each in map_ahead(card, shown) if each], manifest.num_rows, sizes, skipped)
+    return Gallery(cards, total, sizes, skipped)
+
+
+def _card(framing: Framing, sample: Sample) -> Card | None:
+    references = sample.references if framing.takes_references else ()
+    try:
+        files = [sample.read(), *(each.blob.read(images.MAX_BYTES) for each in references)]
+        original, *others = map(images.upright_size, files)
+        crops = max((ways[0] for ways in framing.crops(original, others)), key=lambda each: each[0].size)
+        pictures = list(map(images.decode_crop, files, crops))
+        if sample.mask:
+            pictures.append(images.decode_crop(sample.mask.blob.read(images.MAX_BYTES), crops[0]))
+    except UnusableError:
+        return None
+    uri, *uris = (data_uri(picture, THUMBNAIL_SIDE) for picture in pictures)
+    companions = [(each.name, uri) for each, uri in zip(filter(None, (*references, sample.mask)), uris, strict=True)]
+    return Card(
+        sample.name, sample.caption, len(sample.variants), sample.repeats, original, crops[0].size, uri, companions
+    )

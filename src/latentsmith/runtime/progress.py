@@ -5,12 +5,14 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 LOG_SECONDS = 30  # A log file gets a line this often, in place of a bar.
+_SILENT = ContextVar("silent", default=False)
 
 
 def printable(text: str) -> str:
@@ -18,7 +20,18 @@ def printable(text: str) -> str:
 
 
 def note(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    if not _SILENT.get():
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For a process that would only repeat what another says."""
+    token = _SILENT.set(True)
+    try:
+        yield
+    finally:
+        _SILENT.reset(token)
 
 
 class Bar:
@@ -52,6 +65,6 @@ def progress_bar(title: str, total: int | None = None, done: int = 0) -> Iterato
         transient=True,
         redirect_stdout=False,
         speed_estimate_period=600,  # One step of a large model can outlast rich's default window.
-        disable=not console.is_terminal,
+        disable=_SILENT.get() or not console.is_terminal,
     ) as progress:
         yield Bar(progress, title, total, done)

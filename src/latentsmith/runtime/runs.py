@@ -11,7 +11,7 @@ FORMAT = 1
 RUN_MARKER = ".latentsmith-run"  # Held as a lock while training. It also keeps a run's own files out of datasets.
 RUN_CONTENTS = (
     *("config.toml", "lora.safetensors", "model", "metrics.jsonl"),
-    *("manifest.parquet", "report.html", "previews", "checkpoints"),
+    *("manifest.parquet", "report.html", "previews", "checkpoints", "logs"),
 )
 
 
@@ -54,6 +54,10 @@ class RunFolder:
     @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
 
     def read_config(self) -> dict[str, Any] | None:
         """The settings that a run recorded, or None if this folder holds no run."""

@@ -8,9 +8,13 @@ from PIL import Image
 from latentsmith.diffusion.schedule import denoise
 from latentsmith.encoders.base import Conditioning
 from latentsmith.errors import LatentsmithError
+from latentsmith.families.autoencoder import Autoencoder
 from latentsmith.families.base import Denoiser, Family
-from latentsmith.runtime.devices import Placement, dtype_name
+from latentsmith.runtime.devices import Placement, dtype_name, is_out_of_memory, release_memory
+from latentsmith.runtime.progress import note
 from latentsmith.sampling.request import Request
+
+FALLBACK_TILE = 512
 
 
 @torch.no_grad()
@@ -50,15 +54,26 @@ def first_noise(request: Request) -> tuple[torch.Tensor, torch.Generator]:
 
 
 @torch.no_grad()
-def decode(family: Family, placement: Placement, latents: Sequence[torch.Tensor]) -> list[Image.Image]:
+def decode(vae: Autoencoder, placement: Placement, latents: Sequence[torch.Tensor]) -> list[Image.Image]:
     """Load the decoder, use it and let it go. One that overflows in 16 bits is run again in float32."""
     if not all(each.isfinite().all() for each in latents):
         advice = "Check its weights and LoRAs." if placement.dtype == torch.float32 else "Try --dtype float32."
         raise LatentsmithError(f"The model gave values that are not finite, in {dtype_name(placement.dtype)}. {advice}")
     for attempt in dict.fromkeys((placement, placement.in_float32())):
-        decoder = family.autoencoder.load_decoder(attempt)
-        pixels = [decoder(each)[0].float().cpu() for each in latents]
+        pixels = _decode_to_fit(vae, attempt, latents)
         if all(each.isfinite().all() for each in pixels):
             levels = [((each / 2 + 0.5).clamp(0, 1) * 255).round().byte() for each in pixels]
             return [Image.fromarray(each.permute(1, 2, 0).numpy()) for each in levels]
-    raise LatentsmithError(f"{family.autoencoder.component} gives values that are not finite. Try another with --vae.")
+    raise LatentsmithError(f"{vae.component} gives values that are not finite. Try another with --vae.")
+
+
+def _decode_to_fit(vae: Autoencoder, placement: Placement, latents: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    try:
+        decoder = vae.load_decoder(placement)
+        return [decoder(each)[0].float().cpu() for each in latents]
+    except RuntimeError as error:
+        if vae.tile or not is_out_of_memory(error):
+            raise
+    note(f"The picture does not fit in memory whole, so it is decoded in tiles of {FALLBACK_TILE} pixels.")
+    release_memory()
+    return _decode_to_fit(vae.tiled(FALLBACK_TILE), placement, latents)

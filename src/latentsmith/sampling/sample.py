@@ -1,6 +1,7 @@
 """`sample`: one picture from a prompt, holding one network at a time."""
 
 import json
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,18 +13,22 @@ from PIL import Image, PngImagePlugin
 
 from latentsmith.encoders.base import Conditioning
 from latentsmith.errors import LatentsmithError
-from latentsmith.families.base import Family
+from latentsmith.families.base import Family, with_references
 from latentsmith.families.registry import open_model
 from latentsmith.lora.adapter import Adapter, attach
 from latentsmith.lora.spellings import read_lora
 from latentsmith.runtime.devices import Placement, explain_out_of_memory, release_memory
-from latentsmith.runtime.files import PathLike, atomic, local_path, nearest_folder
+from latentsmith.runtime.files import PathLike, absolute, atomic, local_path, nearest_folder
 from latentsmith.runtime.progress import note, progress_bar
+from latentsmith.runtime.runs import RunFolder
 from latentsmith.runtime.text import well_formed
 from latentsmith.sampling.generate import decode, first_noise, generate
+from latentsmith.sampling.references import Reference, References
 from latentsmith.sampling.request import LoraChoice, Request, Size, make_request, parse_loras
+from latentsmith.weights.fitting import EXACT, FAST, Wishes, place
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".tif": "TIFF", ".tiff": "TIFF"}
+WORKING_VALUES = 750  # For each pixel, at the widest point of the widest denoiser: a block of FLUX.2 dev.
 Loras = list[tuple[dict[str, Adapter], float]]
 
 
@@ -45,17 +50,31 @@ def sample(
     negative: str = "",
     sampler: str | None = None,
     seed: int = 0,
+    reference: Reference | Sequence[Reference] = (),
+    match_target_size: bool | None = None,
     refiner: PathLike | None = None,
     refine_from: float = 0.8,
     vae: PathLike | None = None,
+    text_encoder: Sequence[PathLike] = (),
+    model_yaml: PathLike | None = None,
     device: str | None = None,
     dtype: str | None = None,
+    memory: float | None = None,
+    quantize: str | None = None,
+    offload: float | None = None,
+    quantize_text: str | None = None,
+    offload_text: float | None = None,
+    vae_tile: int | None = None,
 ) -> Image.Image:
     """Draw a picture, and write it to `out` if given. `info["settings"]` of the result says how it was made."""
     path = None if out is None else _check_output(out)
-    family = open_model(model, vae)
-    placement = family.placement(device, dtype)
-    request = make_request(family, seed, size, steps, guidance, sampler)
+    wishes, text_wishes = Wishes(quantize, offload, memory), Wishes(quantize_text, offload_text, memory)
+    family = open_model(model, vae, text_encoder=text_encoder, model_yaml=model_yaml)
+    placement, autoencoder = family.placement(device, dtype), family.autoencoder.tiled(vae_tile)
+    references = References.read(family, reference)
+    request = make_request(family, seed, references.size if size is None else size, steps, guidance, sampler)
+    if match_target_size is None:
+        match_target_size = _was_trained_on_matched_sizes(model)
     if negative and not request.uses_negative:
         note("The negative prompt is not used, because it needs guidance above 1, and a model that is not distilled.")
     chosen = parse_loras(lora)
@@ -64,13 +83,15 @@ def sample(
     stages = _stages(family, _read_loras(family, files), request, refiner, refine_from)
 
     latents, generator = first_noise(request)
-    with explain_out_of_memory("sampling", "Try a smaller --size, or --dtype bfloat16."):
+    with explain_out_of_memory("sampling", "Try a smaller --size, or give --memory fewer gigabytes than are free."):
+        shown = references.encode(autoencoder, placement, request.size if match_target_size else None)
         for stage in stages:
-            texts = _encode(stage, placement, prompt, negative or "")
+            wanted, unwanted = _encode(stage, placement, text_wishes, prompt, negative or "")
             release_memory()
-            latents = _denoise(stage, placement, texts, (latents, generator))
+            texts = with_references(wanted, shown), with_references(unwanted, shown)
+            latents = _denoise(stage, placement, wishes, texts, (latents, generator))
             release_memory()
-        [image] = decode(family, placement, [latents])
+        [image] = decode(autoencoder, placement, [latents])
 
     image.info["settings"] = {
         "prompt": prompt,
@@ -101,6 +122,11 @@ def _check_output(out: PathLike) -> Path:
     return path
 
 
+def _was_trained_on_matched_sizes(model: PathLike) -> bool:
+    config = RunFolder(Path(absolute(model))).read_config() or {}
+    return any(table.get("match_target_size") for table in (config, *config.get("datasets", ())))
+
+
 def _read_loras(family: Family, files: list[tuple[Path, float]]) -> Loras:
     if not files:
         return []
@@ -123,14 +149,17 @@ def _stages(family: Family, loras: Loras, request: Request, refiner: PathLike | 
     return [Stage(family, loras, replace(request, schedule=head)), Stage(second, [], replace(request, schedule=tail))]
 
 
-def _encode(stage: Stage, placement: Placement, prompt: str, negative: str) -> tuple[Conditioning, Conditioning]:
-    encoder = stage.family.text.load(placement)
+def _encode(
+    stage: Stage, placement: Placement, wishes: Wishes, prompt: str, negative: str
+) -> tuple[Conditioning, Conditioning]:
+    text = stage.family.text
+    encoder = text.load(place("text encoder", text.empty_networks().values(), placement, wishes, EXACT))
     for adapters, strength in stage.loras:
         for folder, each in encoder.encoders.items():
             attach(each.network, adapters[folder], strength)
 
-    def encode(text: str) -> Conditioning:
-        return {name: tensor[0] for name, tensor in encoder.encode([well_formed(text)]).items()}
+    def encode(words: str) -> Conditioning:
+        return {name: tensor[0] for name, tensor in encoder.encode([well_formed(words)]).items()}
 
     wanted = encode(prompt)
     if stage.request.uses_negative and (negative or not stage.family.spec.zero_negative):
@@ -141,10 +170,15 @@ def _encode(stage: Stage, placement: Placement, prompt: str, negative: str) -> t
 def _denoise(
     stage: Stage,
     placement: Placement,
+    wishes: Wishes,
     texts: tuple[Conditioning, Conditioning],
     start: tuple[torch.Tensor, torch.Generator],
 ) -> torch.Tensor:
-    denoiser = stage.family.load_denoiser(placement)
+    family, request = stage.family, stage.request
+    values = math.prod(request.shape) + sum(t.numel() for name, t in texts[0].items() if name.startswith("reference"))
+    pixels = values / family.autoencoder.channels * family.autoencoder.reduction**2
+    working = WORKING_VALUES * pixels * placement.dtype.itemsize * (1 + request.uses_negative)
+    denoiser = family.load_denoiser(place("denoiser", [family.empty_denoiser()], placement, wishes, FAST, working))
     for adapters, strength in stage.loras:
         attach(denoiser.network, adapters["denoiser"], strength)
     with progress_bar("Sampling", len(stage.request.schedule.steps)) as bar:

@@ -1,7 +1,9 @@
 """Which samples and what noise each step gets. Both follow from the seed and the step alone, so a run can resume."""
 
 import hashlib
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
@@ -12,13 +14,15 @@ import torch
 
 from latentsmith.encoders.base import Conditioning
 from latentsmith.errors import LatentsmithError
-from latentsmith.precompute.captions import CaptionReader
-from latentsmith.precompute.manifest import Indices, Manifest
-from latentsmith.store.entries import Entry
+from latentsmith.families.base import Family, Origin, with_references
+from latentsmith.precompute.captions import Captions
+from latentsmith.precompute.manifest import Caption, Indices, Manifest
 from latentsmith.store.shelf import Shelf
 from latentsmith.training.settings import TrainSettings
+from latentsmith.training.team import Team
 
 VALIDATION_SIZE = 8  # At least this many noise levels, evenly spread; more if more pictures are held out.
+MAX_EPOCH = 200 * 10**6  # An epoch's order is held in memory.
 
 
 class Draw(IntEnum):
@@ -28,90 +32,119 @@ class Draw(IntEnum):
 
 
 class Batch(NamedTuple):
+    """A step's loss is the sum, over its batches and samples, of `weight` times the mean under `mask`."""
+
     clean: torch.Tensor
     noise: torch.Tensor
     quantile: torch.Tensor
+    mask: torch.Tensor
+    weight: torch.Tensor
     conditioning: Conditioning
 
 
-class Batches:
-    def __init__(
-        self, manifest: Manifest, latents: Shelf, text: CaptionReader, empty: Entry, settings: TrainSettings
-    ) -> None:
-        self._manifest, self._latents, self._text, self._empty, self._settings = (
-            manifest,
-            latents,
-            text,
-            empty,
-            settings,
-        )
+class Order:
+    """Which rows of the manifest each batch has. A batch is that of all processes together."""
+
+    def __init__(self, manifest: Manifest, settings: TrainSettings, processes: int) -> None:
+        self.manifest, self.batch_size, self._seed = manifest, settings.batch_size * processes, settings.seed
         self._epoch = lru_cache(maxsize=2)(self._shuffle)
-        # Ordered by content, so that renaming files changes nothing. Keys are hashes, so this is also a fair shuffle.
-        contents = manifest.contents()
-        by_content = [(column, "ascending") for column in ("latents", "text", "repeats")]
-        self.order: Indices = pyarrow.compute.sort_indices(contents, by_content).to_numpy().astype(np.int64)
-        ordered = contents.drop_columns("name").take(self.order)
-        self.fingerprint = _fingerprint(ordered)
+        # Ordered by content, so that renaming files changes nothing. These are hashes, so it is also a fair shuffle.
+        rows = pyarrow.compute.sort_indices(manifest.table["content"]).to_numpy().astype(np.int64)
+        digest = hashlib.sha256()
+        for chunk in manifest.table.select(["content"]).take(rows).to_batches(4096):
+            digest.update("".join(chunk["content"].to_pylist()).encode())
+        self.fingerprint = digest.hexdigest()
+        datasets, subsets = settings.all_datasets(), manifest.column("subset")
+        is_class = np.array([each.is_regularisation for each in datasets])[subsets[rows]]
+        self.subject = rows[~is_class]
         # A picture is held out with all its copies and captions, or validation would not be on unseen pictures.
-        picture_number = ordered["latents"].combine_chunks().dictionary_encode().indices.to_numpy()
-        self._held_out = self.order[picture_number < settings.holdout]
-        self._trained = self.order[picture_number >= settings.holdout]
-        if not len(self._trained):
-            raise LatentsmithError(f"A holdout of {settings.holdout} leaves none of the pictures to train on.")
-        self.per_epoch = len(self._epoch(0))
+        pictures = manifest.table["picture"].take(self.subject).combine_chunks().dictionary_encode().indices.to_numpy()
+        self.held_out, trained = self.subject[pictures < settings.holdout], self.subject[pictures >= settings.holdout]
+        if not len(trained):
+            cause = f"A holdout of {settings.holdout}" if len(self.subject) else "Having only regularisation pictures"
+            raise LatentsmithError(f"{cause} leaves none of the pictures to train on.")
+        asked = np.array([each.repeats or 0 for each in datasets])[subsets]
+        self.repeats: Indices = np.where(asked > 0, asked, manifest.column("repeats"))
+        if (count := int(self.repeats.sum())) > MAX_EPOCH:
+            raise LatentsmithError(f"With its repeats, an epoch has {count:,} samples; the limit is {MAX_EPOCH:,}.")
+        self._slots = _balanced(*(np.repeat(each, self.repeats[each]) for each in (trained, rows[is_class])))
+        self._per_epoch = len(self._epoch(0))
 
     def _shuffle(self, epoch: int) -> Indices:
-        rng = np.random.default_rng([Draw.ORDER, epoch, self._settings.seed])
-        return self._manifest.shuffled_batches(self._trained, self._settings.batch_size, rng)
+        return self.manifest.shuffled_batches(
+            self._slots, self.batch_size, np.random.default_rng([Draw.ORDER, epoch, self._seed])
+        )
 
-    def indices(self, number: int) -> list[int]:
-        """The manifest rows of the run's `number`th batch."""
-        epoch, place = divmod(number, self.per_epoch)
+    def rows(self, number: int) -> list[int]:
+        """Of the run's `number`th batch."""
+        epoch, place = divmod(number, self._per_epoch)
         return [int(index) for index in self._epoch(epoch)[place] if index >= 0]
 
+
+def _balanced(subject: Indices, others: Indices) -> Indices:
+    """As many of each, by repeating the fewer, so that none of either is left out."""
+    if not len(others):
+        return subject
+    subject = np.tile(subject, math.ceil(len(others) / len(subject)))
+    return np.concatenate([subject, np.resize(others, len(subject))])
+
+
+@dataclass
+class Batches:
+    order: Order
+    latents: Shelf
+    captions: Captions
+    empty: Caption
+    family: Family
+    settings: TrainSettings
+    team: Team
+
+    def __post_init__(self) -> None:
+        self._datasets = self.settings.all_datasets()
+
     def for_step(self, step: int) -> list[Batch]:
-        """The batches of the step that follows `step` finished ones."""
-        size, count = self._settings.batch_size, self._settings.accumulate
-        batches = []
-        for number in range(step * count, (step + 1) * count):
-            samples = enumerate(self.indices(number), number * size)
-            batches.append(_stack([self._sample(index, Draw.TRAINING, slot) for slot, index in samples]))
+        """This process's share of the step that follows `step` finished ones. Every sample of it weighs the same.
+
+        Where a short batch leaves it no sample, it takes one that weighs nothing, since the others wait for its pass.
+        """
+        count, team = self.settings.accumulate, self.team
+        shared = {number: self.order.rows(number) for number in range(step * count, (step + 1) * count)}
+        weight, batches = 1 / sum(map(len, shared.values())), []
+        for number, rows in shared.items():
+            places = list(enumerate(rows, number * self.order.batch_size))
+            own = places[team.rank :: team.size]
+            batches.append(
+                _stack([self._sample(row, Draw.TRAINING, slot, weight * bool(own)) for slot, row in own or places[:1]])
+            )
         return batches
 
     def for_validation(self) -> Iterator[Batch]:
-        indices = self._held_out if len(self._held_out) else self.order[:VALIDATION_SIZE]
-        count = max(VALIDATION_SIZE, len(indices))
+        rows = self.order.held_out if len(self.order.held_out) else self.order.subject[:VALIDATION_SIZE]
+        count = max(VALIDATION_SIZE, len(rows))
         for slot in range(count):
-            sample = self._sample(int(indices[slot % len(indices)]), Draw.VALIDATION, slot)
+            sample = self._sample(int(rows[slot % len(rows)]), Draw.VALIDATION, slot, 1 / count)
             yield _stack([sample._replace(quantile=torch.tensor((slot + 0.5) / count))])
 
-    def _sample(self, index: int, draw: Draw, slot: int) -> Batch:
-        row, rng = self._manifest[index], np.random.default_rng([draw, slot, self._settings.seed])
-        posterior = self._latents.read(row.latents)
-        quantile, chance = rng.random(2)
+    def _sample(self, index: int, draw: Draw, slot: int, weight: float) -> Batch:
+        row, rng = self.order.manifest[index], np.random.default_rng([draw, slot, self.settings.seed])
+        dataset, (quantile, chance, way, wording) = self._datasets[row.subset], rng.random(4)
+        view, caption = row.views[int(way * len(row.views))], row.captions[int(wording * len(row.captions))]
+        posterior = self.latents.read(view.latents)
         noise, jitter = torch.from_numpy(rng.standard_normal((2, *posterior["mean"].shape), dtype=np.float32))
         clean = posterior["mean"].float() + (posterior["std"].float() * jitter if "std" in posterior else 0)
-        is_dropped = draw == Draw.TRAINING and chance < self._settings.caption_dropout
-        conditioning = self._text.read(self._empty if is_dropped else row.text)
-        return Batch(clean, noise, torch.tensor(quantile, dtype=torch.float32), conditioning)
-
-    def check_entries(self) -> None:
-        """Set aside every damaged entry of this dataset, so that one cache job can rebuild them all."""
-        for row in map(self._manifest.__getitem__, range(len(self._manifest))):
-            for shelf, entry in ((self._latents, row.latents), (self._text.shelf, row.text)):
-                if not shelf.is_intact(entry):
-                    shelf.set_aside([entry])
+        mask = self.latents.read(view.mask)["mask"].float() if view.mask else torch.ones(clean.shape[1:])
+        is_dropped = draw == Draw.TRAINING and chance < dataset.caption_dropout
+        origin = Origin(row.original_width, row.original_height, view.left, view.top)
+        conditioning = with_references(
+            self.captions.conditioning(self.empty if is_dropped else caption)
+            | self.family.settings_conditioning((row.width, row.height), self.settings.guidance, False, origin),
+            [self.latents.read(entry)["mean"] for entry in view.references],
+        )
+        numbers = torch.tensor([quantile, weight * dataset.weight], dtype=torch.float32)
+        return Batch(clean, noise, numbers[0], (mask / mask.mean()).nan_to_num()[None], numbers[1], conditioning)
 
 
 def _stack(samples: Sequence[Batch]) -> Batch:
-    clean, noise, quantile, conditionings = zip(*samples, strict=True)
+    *columns, conditionings = zip(*samples, strict=True)
     conditioning = {name: torch.stack([each[name] for each in conditionings]) for name in conditionings[0]}
-    return Batch(torch.stack(clean), torch.stack(noise), torch.stack(quantile), conditioning)
-
-
-def _fingerprint(table: pyarrow.Table) -> str:
-    digest = hashlib.sha256()
-    for chunk in table.to_batches(4096):
-        for latents, text, repeats in zip(*chunk.to_pydict().values(), strict=True):
-            digest.update(f"{latents} {text} {repeats}\n".encode())
-    return digest.hexdigest()
+    return Batch._make([*map(torch.stack, columns), conditioning])

@@ -1,78 +1,102 @@
-"""Checkpoints: a folder for each saved step, which gets its name only when it is whole."""
+"""Checkpoints: a folder for each saved step, which gets its name only when it is whole.
+
+They hold whole tensors, so any number of processes can resume from them.
+"""
 
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 import xxhash
 
 from latentsmith.errors import LatentsmithError
+from latentsmith.lora.trainable import adapter_parameter
 from latentsmith.runtime.files import atomic, remove
 from latentsmith.runtime.progress import note
-from latentsmith.runtime.tensor_files import open_tensors, write_tensors
+from latentsmith.runtime.tensor_files import Lazy, open_tensors, tensor_bytes, write_tensors
 from latentsmith.training.trainer import Trainer
 
 STATE = "state.safetensors"
-KEPT_STATES = 2  # Optimizer states are large. Every checkpoint's LoRA is kept, to choose the best from.
+CHECKSUM = "checksum"  # The last tensor of the file, since it is known only when the others have been written.
+KEPT_STATES = 2  # Optimizer states are large. Checkpoints' LoRAs are kept, to choose the best from.
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
     step: int
-    inputs: dict[str, str]  # Fingerprints of the model and the dataset that it was trained on.
+    inputs: dict[str, str]  # Fingerprints of the model and the dataset that it was trained on, and the batch size.
+    ranks: dict[str, int]
 
     def restore(self, trainer: Trainer) -> None:
         with open_tensors(self.path) as file:
-            trainer.restore(((name, file.get_tensor(name)) for name in file.offset_keys()), file.metadata())
+            names = (name for name in file.offset_keys() if name != CHECKSUM)
+            trainer.restore(((name, file.get_tensor(name)) for name in names), file.metadata())
 
 
-def _checksum(tensors: Iterable[torch.Tensor], metadata: dict[str, str]) -> str:
-    digest = xxhash.xxh3_64(json.dumps(metadata, sort_keys=True).encode())
-    for tensor in tensors:
-        digest.update(tensor.detach().cpu().reshape(-1).numpy().data)
-    return digest.hexdigest()
+class _Checksum:
+    def __init__(self, metadata: dict[str, str]) -> None:
+        self._digest = xxhash.xxh3_64(json.dumps(metadata, sort_keys=True).encode())
+
+    def add(self, name: str, read: Callable[[], torch.Tensor]) -> torch.Tensor:
+        tensor = read().cpu()
+        self._digest.update(name.encode())
+        self._digest.update(tensor_bytes(tensor))
+        return tensor
+
+    def result(self) -> torch.Tensor:
+        return torch.tensor(list(self._digest.digest()), dtype=torch.uint8)
 
 
-def _states(folder: Path) -> list[Path]:
-    """Newest first."""
-    steps = {
-        int(m[1]): path for path in folder.glob(f"*/{STATE}") if (m := re.fullmatch(r"step-(\d+)", path.parent.name))
-    }
+def _steps(folder: Path, file: str) -> list[Path]:
+    """That file in each checkpoint, newest first."""
+    steps = {int(m[1]): p for p in folder.glob(f"*/{file}") if (m := re.fullmatch(r"step-(\d+)", p.parent.name))}
     return [steps[step] for step in sorted(steps, reverse=True)]
 
 
 def latest_checkpoint(folder: Path) -> Checkpoint | None:
-    states = _states(folder)
+    states = _steps(folder, STATE)
     for path in states:
         with suppress(LatentsmithError, KeyError, AttributeError), open_tensors(path) as file:
-            metadata = file.metadata()
-            tensors = (file.get_tensor(name) for name in sorted(file.keys()))
-            if metadata.pop("checksum") == _checksum(tensors, metadata):
-                return Checkpoint(path, int(metadata["step"]), json.loads(metadata["inputs"]))
+            metadata, ranks = file.metadata(), {}
+            checksum = _Checksum(metadata)
+            for name in file.offset_keys()[:-1]:
+                tensor = checksum.add(name, partial(file.get_tensor, name))
+                if name.startswith("weights/") and (found := adapter_parameter(name.removeprefix("weights/"))):
+                    ranks[found[0]] = tensor.shape[found[1] == "B"]
+            if checksum.result().equal(file.get_tensor(CHECKSUM)):
+                return Checkpoint(path, int(metadata["step"]), json.loads(metadata["inputs"]), ranks)
         note(f"The checkpoint {path} is damaged.")
     if states:
         raise LatentsmithError(f"No checkpoint in {folder} can be read. Restore one, or choose a new --out.")
     return None
 
 
-def save_checkpoint(folder: Path, trainer: Trainer, inputs: dict[str, str], add_files: Callable[[Path], None]) -> None:
-    tensors, metadata = trainer.state()
-    metadata |= {"inputs": json.dumps(inputs), "format": "pt"}
-    metadata["checksum"] = _checksum((tensors[name] for name in sorted(tensors)), metadata)
-    path = folder / f"step-{trainer.step:06d}"
+def save_checkpoint(
+    folder: Path, tensors: Mapping[str, Lazy], metadata: dict[str, str], add_files: Callable[[Path], None]
+) -> Path:
+    metadata = metadata | {"format": "pt"}
+    checksum, path = _Checksum(metadata), folder / f"step-{int(metadata['step']):06d}"
+    counted = {name: lazy._replace(read=partial(checksum.add, name, lazy.read)) for name, lazy in tensors.items()}
     with atomic(path) as scratch:
         scratch.mkdir()
-        write_tensors(scratch / STATE, tensors, metadata)
+        write_tensors(scratch / STATE, counted | {CHECKSUM: Lazy((8,), torch.uint8, checksum.result)}, metadata)
         add_files(scratch)
-    states = _states(folder)
-    for old in states[states.index(path / STATE) + KEPT_STATES :]:
+    prune(path / STATE, KEPT_STATES)
+    for leftover in folder.glob(".step-*"):  # From a save that was killed.
+        remove(leftover)
+    return path
+
+
+def prune(newest: Path, kept: int) -> None:
+    """Remove the files of that name from older checkpoints, until there are `kept` with this one."""
+    files = _steps(newest.parents[1], newest.name)
+    for old in files[files.index(newest) + kept :]:
         old.unlink()
         if not any(old.parent.iterdir()):
             old.parent.rmdir()
-    for leftover in folder.glob(".step-*"):  # From a save that was killed.
-        remove(leftover)

@@ -1,27 +1,91 @@
-"""What a run is for: its LoRA file, or its diffusers folder."""
+"""What a run writes from its weights: checkpoints, and its LoRA file or its diffusers folder."""
 
 import json
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-
-import torch
-from torch import nn
 
 from latentsmith import __version__
 from latentsmith.families.base import Family
+from latentsmith.families.saving import save_model
 from latentsmith.lora.spellings import write_lora
 from latentsmith.lora.trainable import trained_adapter
+from latentsmith.runtime.devices import DTYPES
+from latentsmith.runtime.files import atomic
+from latentsmith.runtime.runs import RunFolder
+from latentsmith.runtime.tensor_files import Lazy
+from latentsmith.training.checkpoints import prune, save_checkpoint
 from latentsmith.training.settings import TrainSettings
+from latentsmith.training.team import Team
+from latentsmith.training.trainer import Trainer
 
 
-@torch.no_grad()
-def save_lora(path: Path, network: nn.Module, family: Family, settings: TrainSettings, step: int) -> None:
-    """The metadata names no paths, since LoRA files get shared."""
-    metadata = {
-        "software": json.dumps({"name": "latentsmith", "version": __version__}),
-        "latentsmith.family": family.name,
-        "latentsmith.base": os.path.basename(family.located.repository.name),
-        "latentsmith.step": str(step),
-        "modelspec.trigger_phrase": settings.trigger or "",
-    }
-    write_lora(path, trained_adapter(network), family.lora_keys, metadata)
+@dataclass
+class Outputs:
+    """Every process calls these, and the leader writes."""
+
+    folder: RunFolder
+    family: Family
+    settings: TrainSettings
+    inputs: dict[str, str]
+    trainer: Trainer
+    team: Team
+
+    def __post_init__(self) -> None:
+        self._saved_step = self.trainer.step
+        self._dtype = DTYPES[
+            self.settings.save_dtype or (self.settings.dtype if self.settings.full else None) or "float32"
+        ]
+
+    def checkpoint(self) -> None:
+        if self.trainer.step <= self._saved_step:
+            return
+        # A whole model is too large to write twice at every checkpoint.
+        write, name = None if self.settings.full else self._lora_writer(), self.folder.lora.name
+        tensors, metadata = self.trainer.state()
+
+        def save(whole: dict[str, Lazy]) -> None:
+            recorded = metadata | {"inputs": json.dumps(self.inputs)}
+            path = save_checkpoint(
+                self.folder.checkpoints, whole, recorded, lambda to: write(to / name) if write else None
+            )
+            if write:
+                _atomically(self.folder.lora, write)
+                if self.settings.keep_loras:
+                    prune(path / name, self.settings.keep_loras)
+
+        self.team.write(tensors, save)
+        self._saved_step = self.trainer.step
+
+    def result(self) -> None:
+        if not self.settings.full:
+            write = self._lora_writer()
+            self.team.lead(lambda: _atomically(self.folder.lora, write))
+            return
+
+        def save(whole: dict[str, Lazy]) -> None:
+            weights = {name: lazy._replace(dtype=self._dtype) for name, lazy in whole.items()}
+            _atomically(self.folder.model, lambda path: save_model(path, self.family, weights))
+
+        with self.trainer.averaged():
+            self.team.write(self.trainer.parameters, save)
+
+    def _lora_writer(self) -> Callable[[Path], None]:
+        """The metadata names no paths, since LoRA files get shared."""
+        with self.trainer.averaged():
+            adapter = trained_adapter(self.trainer.network, self._dtype)
+        triggers = dict.fromkeys(each.trigger for each in self.settings.all_datasets() if each.trigger)
+        metadata = {
+            "software": json.dumps({"name": "latentsmith", "version": __version__}),
+            "latentsmith.family": self.family.name,
+            "latentsmith.base": os.path.basename(self.family.located.repository.name),
+            "latentsmith.step": str(self.trainer.step),
+            "modelspec.trigger_phrase": ", ".join(triggers),
+        }
+        return lambda path: write_lora(path, adapter, self.family.lora_keys, metadata)
+
+
+def _atomically(path: Path, write: Callable[[Path], None]) -> None:
+    with atomic(path) as scratch:
+        write(scratch)

@@ -2,54 +2,121 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from latentsmith.families.base import Denoiser, Family
+from latentsmith.data.buckets import Buckets
+from latentsmith.data.wording import PLACEHOLDER
+from latentsmith.families.base import Denoiser, Family, with_references
+from latentsmith.precompute.captions import Captions
 from latentsmith.precompute.job import CacheJob
+from latentsmith.precompute.manifest import Caption, Row
 from latentsmith.runtime.devices import Placement, release_memory
 from latentsmith.runtime.files import atomic
 from latentsmith.runtime.progress import note
 from latentsmith.sampling.generate import decode, generate
-from latentsmith.sampling.request import make_request
+from latentsmith.sampling.references import References
+from latentsmith.sampling.request import Request, make_request
 from latentsmith.store.entries import DamagedEntryError
-from latentsmith.training.settings import TrainSettings
+from latentsmith.training.settings import PreviewSettings, TrainSettings
+from latentsmith.training.team import Team
+
+DEFAULT_PREVIEWS = 2
 
 
+class Preview(NamedTuple):
+    prompt: Caption
+    negative: Caption
+    references: list[torch.Tensor]
+    request: Request
+
+
+class Wanted:
+    """The previews that the settings ask for, checked before anything is encoded."""
+
+    def __init__(self, family: Family, settings: TrainSettings) -> None:
+        self._family, self._settings = family, settings
+        trigger = next((each.trigger for each in settings.all_datasets() if each.trigger), PLACEHOLDER)
+        tables = [*(PreviewSettings(prompt=prompt) for prompt in settings.preview_prompt or ()), *settings.previews]
+        self._tables = [
+            table.model_copy(update={"prompt": table.prompt.replace(PLACEHOLDER, trigger)}) for table in tables
+        ]
+        self._shared = References.read(family, settings.preview_reference or ())
+        self._references = [
+            self._shared if t.references is None else References.read(family, t.references) for t in tables
+        ]
+        self._requests = list(map(self._request, range(len(tables)), tables, (each.size for each in self._references)))
+        self.prompts = [text for table in self._tables for text in (table.prompt, table.negative or "")]
+
+    def _request(self, index: int, table: PreviewSettings, shape: tuple[int, int] | None) -> Request:
+        """By default it has the first dataset's largest resolution, and the shape of its first reference."""
+        family, settings = self._family, self._settings
+        side = max(settings.all_datasets()[0].resolution or [family.spec.resolution])
+        size = table.size or (Buckets(side, family.size_multiple).crop(*shape).size if shape else side)
+        steps = table.steps or min(settings.preview_steps, family.spec.steps)
+        return make_request(
+            family, settings.seed + index if table.seed is None else table.seed, size, steps, table.guidance
+        )
+
+    def resolve(self, job: CacheJob, placement: Placement, rows: Sequence[Row]) -> list[Preview]:
+        """With none asked for, some of `rows` are previewed, with their own references."""
+        matches = self._settings.all_datasets()[0].match_target_size
+
+        def encode(references: References, request: Request) -> list[torch.Tensor]:
+            return references.encode(job.pictures.autoencoder, placement, request.size if matches else None)
+
+        previews = [
+            Preview(job.caption(table.prompt), job.caption(table.negative or ""), encode(references, request), request)
+            for table, references, request in zip(self._tables, self._references, self._requests, strict=True)
+        ]
+        distinct = {(row.captions[0].text, *(e.key for e in row.views[0].references)): row for row in rows}
+        for index, row in enumerate([] if previews else list(distinct.values())[:DEFAULT_PREVIEWS]):
+            own = [job.latents.shelf.read(entry)["mean"] for entry in row.views[0].references]
+            request = self._request(
+                index, PreviewSettings(prompt=""), self._shared.size or ((row.width, row.height) if own else None)
+            )
+            previews.append(Preview(row.captions[0], job.caption(""), encode(self._shared, request) or own, request))
+        return previews
+
+
+def previewed_steps(folder: Path) -> list[int]:
+    return sorted({int(m[1]) for path in folder.glob("*.png") if (m := re.match(r"step-(\d+)-", path.name))})
+
+
+def forget_previews_after(folder: Path, resumed_step: int | None) -> None:
+    folder.mkdir(exist_ok=True)
+    for step in previewed_steps(folder):
+        if resumed_step is None or step > resumed_step:
+            for path in folder.glob(f"step-{step:06d}-*.png"):
+                path.unlink()
+
+
+@dataclass
 class Previews:
-    """Prompts come from the store, so no text encoder is loaded. The VAE's decoder is held only while it decodes."""
+    """The VAE's decoder is held only while it decodes. Processes that each hold a slice of the denoiser all draw."""
 
-    def __init__(
-        self, folder: Path, prompts: Sequence[str], job: CacheJob, placement: Placement, settings: TrainSettings
-    ) -> None:
-        self.folder, self.prompts = folder, list(prompts)
-        self._family: Family = job.family
-        self._placement = placement
-        self._captions, self._entries = job.caption_reader(), {text: job.prompt(text) for text in ("", *prompts)}
-        steps = min(settings.preview_steps, self._family.spec.steps)
-        self._request = make_request(self._family, settings.seed, (settings.resolution or [0])[0], steps)
+    folder: Path
+    previews: Sequence[Preview]
+    captions: Captions
+    family: Family
+    placement: Placement
+    settings: TrainSettings
+    team: Team
 
     def paths(self, step: int) -> list[Path]:
-        return [self.folder / f"step-{step:06d}-{index}.png" for index in range(len(self.prompts))]
-
-    def steps(self) -> list[int]:
-        return sorted({int(m[1]) for path in self.folder.glob("*.png") if (m := re.match(r"step-(\d+)-", path.name))})
-
-    def forget_after(self, resumed_step: int | None) -> None:
-        self.folder.mkdir(exist_ok=True)
-        for step in self.steps():
-            if resumed_step is None or step > resumed_step:
-                for path in self.folder.glob(f"step-{step:06d}-*.png"):
-                    path.unlink()
+        return [self.folder / f"step-{step:06d}-{index}.png" for index in range(len(self.previews))]
 
     def draw(self, denoiser: Denoiser, step: int, should_stop: Callable[[], bool]) -> None:
         """A preview that fails, for want of memory or anything else, costs only itself."""
-        if all(path.exists() for path in self.paths(step)):
+        if self.team.lead(lambda: all(path.exists() for path in self.paths(step))):
             return
+        is_shared = self.settings.parallel == "fsdp"
         try:
-            self._draw(denoiser, step, should_stop)
+            if self.team.is_leader or is_shared:
+                self._draw(denoiser, step, (lambda: any(self.team.gather(should_stop()))) if is_shared else should_stop)
         except DamagedEntryError:
             raise
         except Exception as error:
@@ -57,16 +124,18 @@ class Previews:
         release_memory()
 
     def _draw(self, denoiser: Denoiser, step: int, should_stop: Callable[[], bool]) -> None:
-        negative = self._captions.read(self._entries[""])
         results: list[torch.Tensor] = []
-        for index, prompt in enumerate(self.prompts):
-            request = replace(self._request, seed=self._request.seed + index)
-            for latents in generate(
-                self._family, denoiser, request, self._captions.read(self._entries[prompt]), negative
-            ):
+        for index, preview in enumerate(self.previews):
+            prompt, negative = map(self.captions.conditioning, (preview.prompt, preview.negative))
+            if self.family.spec.zero_negative and not preview.negative.text:
+                negative = {name: torch.zeros_like(tensor) for name, tensor in negative.items()}
+            sides = (with_references(side, preview.references) for side in (prompt, negative))
+            for latents in generate(self.family, denoiser, preview.request, next(sides), next(sides)):
                 if should_stop():
                     return
                 results[index:] = [latents]
-        for path, image in zip(self.paths(step), decode(self._family, self._placement, results), strict=True):
-            with atomic(path) as scratch:
-                image.save(scratch, "PNG")
+        if self.team.is_leader:
+            images = decode(self.family.autoencoder.tiled(self.settings.vae_tile), self.placement, results)
+            for path, image in zip(self.paths(step), images, strict=True):
+                with atomic(path) as scratch:
+                    image.save(scratch, "PNG")

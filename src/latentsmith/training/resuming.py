@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import pyarrow.parquet
 import tomli_w
@@ -16,7 +17,12 @@ from latentsmith.training.checkpoints import Checkpoint
 from latentsmith.training.settings import TrainSettings
 
 # These say where things are. The dataset and the weights are compared by content instead.
-PLACES = ("source", "model", "vae", "out", "store", "device", "gradient_checkpointing")
+PLACES = (
+    *("source", "references", "masks", "regularisation", "init_lora"),
+    *("model", "vae", "text_encoder", "model_yaml", "out", "store"),
+)
+# These say how the same result is reached.
+MACHINERY = ("device", "parallel", "memory", "gradient_checkpointing", "offload", "offload_text", "no_text")
 
 
 @contextmanager
@@ -52,12 +58,18 @@ def refuse_to_overwrite(run: RunFolder) -> None:
         )
 
 
-def check_settings(run: RunFolder, settings: TrainSettings) -> None:
+def check_settings(run: RunFolder, settings: TrainSettings, checkpoint: Checkpoint, batch_size: int) -> TrainSettings:
+    """Return them with the quantization that the run chose. `batch_size` is that of all processes together."""
     # A setting that an older version did not record had its default.
-    before = TrainSettings().model_dump() | (run.read_config() or {})
+    before = (
+        TrainSettings().model_dump() | (run.read_config() or {}) | {"batch_size": int(checkpoint.inputs["batch size"])}
+    )
+    chosen = {name: before[name] for name in ("quantize", "quantize_text") if getattr(settings, name) is None}
+    now, before = _without_places(settings.model_dump() | chosen | {"batch_size": batch_size}), _without_places(before)
     changes = [
         f"{name} was {before[name]!r} and is now {value!r}"
-        for name, value in settings.model_dump(exclude=set(PLACES)).items()
+        + (" over all processes" if name == "batch_size" and settings.parallel else "")
+        for name, value in now.items()
         if value != before[name] and not (name == "steps" and value > before[name])
     ]
     if changes:
@@ -65,6 +77,15 @@ def check_settings(run: RunFolder, settings: TrainSettings) -> None:
             f"{run.path} was started with other settings: {'; '.join(changes)}. Only steps may change, and only "
             f"upwards. Resume with --config {run.config}, or choose a new --out."
         )
+    return settings.model_copy(update=chosen)
+
+
+def _without_places(table: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: list(map(_without_places, value)) if name == "datasets" else value
+        for name, value in table.items()
+        if name not in PLACES + MACHINERY
+    }
 
 
 def check_model(run: RunFolder, checkpoint: Checkpoint, inputs: dict[str, str]) -> None:
@@ -80,15 +101,10 @@ def check_dataset(run: RunFolder, checkpoint: Checkpoint, fingerprint: str, mani
         return
     detail = ""
     with suppress(OSError, pyarrow.ArrowException):
-        old, new = (
-            each.contents().to_pylist() for each in (Manifest(pyarrow.parquet.read_table(run.manifest)), manifest)
-        )
-        before, after = (Counter((row["latents"], row["text"], row["repeats"]) for row in rows) for rows in (old, new))
-        names = {
-            row["name"]
-            for row in old + new
-            if before[key := (row["latents"], row["text"], row["repeats"])] != after[key]
-        }
+        tables = pyarrow.parquet.read_table(run.manifest), manifest.table
+        old, new = (table.select(["name", "content"]).to_pylist() for table in tables)
+        before, after = (Counter(row["content"] for row in rows) for rows in (old, new))
+        names = {row["name"] for row in old + new if before[row["content"]] != after[row["content"]]}
         detail = f" (added, removed or edited: {some(sorted(names))})"
     raise LatentsmithError(
         f"The dataset has changed since {run.path} was started{detail}. Put it back, or choose a new --out."

@@ -1,41 +1,12 @@
 """Training's settings. This one definition gives the flags, the TOML keys and the Python keywords."""
 
-import os
 from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    PlainSerializer,
-    ValidationInfo,
-    field_serializer,
-    field_validator,
-)
+from pydantic import BeforeValidator, Field, field_serializer
 
-from latentsmith.runtime.text import well_formed
+from latentsmith.data.preparation import Listed, Location, Preparation, Settings, Text
 
-
-def _listed(value: Any) -> Any:
-    return value if value is None or isinstance(value, list | tuple) else [value]
-
-
-def _sides(value: Any) -> Any:
-    """512, [512, 768] or "512,768"."""
-    parts = [part for each in _listed(value) or () for part in (each.split(",") if isinstance(each, str) else [each])]
-    return list(dict.fromkeys(map(str, parts))) or None
-
-
-Location = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
-Text = Annotated[str, BeforeValidator(lambda v: well_formed(v) if isinstance(v, str) else v)]
-Listed = BeforeValidator(_listed)
-Sides = Annotated[
-    list[Annotated[int, Field(gt=0)]] | None,
-    BeforeValidator(_sides),
-    PlainSerializer(lambda sides: sides[0] if sides and len(sides) == 1 else sides),
-]
 Quantization = Literal["none", "int8", "fp8", "nf4"]
 NO_FLAG = Parameter(parse=False)
 # These would tell a class's pictures that they show the subject.
@@ -45,54 +16,15 @@ NOT_FOR_REGULARISATION = dict.fromkeys(("trigger", "default_caption", "repeats")
 }
 
 
-class Settings(BaseModel):
-    """None stands for a default that comes from the model or the machine."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _true_is_not_a_number(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool) and "bool" not in str(cls.model_fields[str(info.field_name)].annotation):
-            raise ValueError("this setting is not a switch")
-        return value
-
-
-class DataSettings(Settings):
+class DataSettings(Preparation):
     """What each dataset of a run may set for itself."""
 
     source: Location | None = None
     """The pictures: a folder, a table, a tar, a pattern or a URL."""
-    trigger: Text | None = None
-    """Words to add to every caption, and the whole caption of a picture that has none."""
-    default_caption: Text | None = None
-    """The caption of a picture that has none."""
-    resolution: Sides = None
-    """The side of the square bucket. With several, as 512,768, each picture is used at each. By default the model's."""
-    square: bool = False
-    """Crop every picture square, in place of aspect-ratio buckets."""
-    flip: bool = False
-    """Mirror half of the samples, with their references and masks."""
     repeats: int | None = Field(default=None, gt=0, le=100_000)
     """How often each picture comes up in an epoch. By default once, or as a folder named like 10_cat says."""
-    caption_variants: bool = False
-    """Take each line of a caption, and each item of a list in a table, as a caption of its own."""
-    shuffle_tags: int = Field(default=0, ge=0, le=100)
-    """Add this many other orders of each caption's comma-separated tags."""
-    keep_tags: int = Field(default=0, ge=0)
-    """Tags at the start of a caption that shuffling leaves in place."""
-    caption_prefix: Text = ""
-    """Words to put before every caption."""
-    caption_suffix: Text = ""
-    """Words to put after every caption."""
     caption_dropout: float = Field(default=0.0, ge=0, le=1)
     """The share of samples that are trained on with an empty caption."""
-    references: Annotated[list[Location] | None, Listed] = None
-    """A folder of reference pictures for FLUX.2, named like their targets; may be repeated."""
-    match_target_size: bool = False
-    """Resize each reference to its target's area, in place of limiting it to 1024² pixels."""
-    masks: Location | None = None
-    """A folder of masks, named like their pictures. White is trained on, and black is not."""
 
 
 class DatasetSettings(DataSettings):
@@ -121,7 +53,7 @@ class TrainSettings(DataSettings):
     """An alias, a Hub id, a diffusers folder or a single-file checkpoint."""
     out: Location | None = None
     """The run folder. Give it again to resume."""
-    datasets: Annotated[list[DatasetSettings], NO_FLAG] = []
+    datasets: Annotated[list[DatasetSettings], NO_FLAG] = Field(default=[])
     """In a file: more datasets, each a table with settings of its own."""
     regularisation: Location | None = None
     """Pictures of the subject's class, which make up half of each epoch and get no trigger."""
@@ -189,7 +121,7 @@ class TrainSettings(DataSettings):
     """A reference picture for every preview; may be repeated."""
     preview_steps: int = Field(default=20, gt=0)
     """The most sampling steps that a preview takes."""
-    previews: Annotated[list[PreviewSettings], NO_FLAG] = []
+    previews: Annotated[list[PreviewSettings], NO_FLAG] = Field(default=[])
     """In a file: more previews, each a table of prompt, references, negative, size, steps, guidance and seed."""
     log_with: Annotated[list[Literal["tensorboard", "wandb"]] | None, Listed] = None
     """Also send the metrics there; may be repeated."""

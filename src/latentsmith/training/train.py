@@ -1,38 +1,35 @@
 """`train`: fill the store, then fine-tune from it with only the denoiser in memory."""
 
-import os
+from contextlib import ExitStack
 from typing import Any, TypedDict
 
-from latentsmith.data.buckets import Buckets
-from latentsmith.data.dataset import Dataset, open_dataset
-from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family
 from latentsmith.families.registry import open_model
-from latentsmith.precompute.executors import LocalExecutor
-from latentsmith.precompute.job import CacheJob, CacheSummary
-from latentsmith.precompute.manifest import Manifest
-from latentsmith.reports.gallery import gather_gallery
+from latentsmith.precompute.captions import Captions, LiveCaptions
+from latentsmith.precompute.job import CacheSummary
 from latentsmith.reports.run import RunReport
-from latentsmith.runtime.devices import Placement, dtype_name, explain_out_of_memory, release_memory
-from latentsmith.runtime.files import PathLike, absolute, local_path
+from latentsmith.runtime.devices import Placement, explain_out_of_memory, release_memory
+from latentsmith.runtime.files import PathLike, local_path
 from latentsmith.runtime.progress import note
 from latentsmith.runtime.runs import RunFolder
-from latentsmith.store.entries import DamagedEntryError, content_key
-from latentsmith.store.shelf import Store
-from latentsmith.store.uses import User
+from latentsmith.store.entries import DamagedEntryError
 from latentsmith.training import resuming
-from latentsmith.training.batches import Batches
-from latentsmith.training.checkpoints import latest_checkpoint
+from latentsmith.training.batches import Batches, Order
 from latentsmith.training.config_files import gather_settings
 from latentsmith.training.loop import Loop
 from latentsmith.training.metrics import Metrics
+from latentsmith.training.networks import load_trainable
+from latentsmith.training.outputs import Outputs
+from latentsmith.training.preparing import Prepared, open_datasets, prepare
 from latentsmith.training.previews import Previews
+from latentsmith.training.resolving import resolve
 from latentsmith.training.settings import TrainSettings
-from latentsmith.training.trainer import Trainer
+from latentsmith.training.team import Team, join_team
+from latentsmith.training.trackers import start_trackers
+from latentsmith.training.trainer import Trainer, make_accelerator
 
 REBUILDS = 2  # A store that is damaged again and again has a failing disk.
-DEFAULT_PREVIEWS = 2
-OUT_OF_MEMORY = "Try --gradient-checkpointing, --dtype bfloat16, or a lower --batch-size or --resolution."
+OUT_OF_MEMORY = "Give --memory fewer gigabytes than were planned for, or lower --batch-size or --resolution."
 
 
 class TrainSummary(TypedDict):
@@ -44,6 +41,7 @@ class TrainSummary(TypedDict):
     loss: float | None
     validation_loss: float | None
     cache: CacheSummary
+    memory: dict[str, Any]
 
 
 def train(
@@ -56,133 +54,93 @@ def train(
 ) -> TrainSummary:
     """Train a LoRA, or with `full=True` a whole denoiser. The same call resumes.
 
-    The other keywords are the fields of `TrainSettings`, and override those of the TOML file `config`.
+    The other keywords are the fields of `TrainSettings`, and override those of the file `config`. Under torchrun or
+    `accelerate launch`, every process makes the same call.
     """
     given = gather_settings({"source": source, "model": model, "out": out} | settings, config)
-    assert given.source and given.model and given.out
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise LatentsmithError("Training runs in one process. Start it without torchrun or a multi-process launcher.")
-    dataset = open_dataset(given.source, trigger=given.trigger)
-    family = open_model(given.model, given.vae)
-    if family.located.loras:
-        raise LatentsmithError(
-            f"{given.model} is a LoRA run, not a base model. To go on with it, repeat its command with more --steps."
-        )
-    if given.convolutions and family.convolution_targets is None:
-        raise LatentsmithError(f"{family.name} has no convolutions to adapt. Leave out --convolutions.")
-    if family.spec.trains_better_as:
-        note(
-            f"This model is distilled, and training wears its few-step sampling away. Train on "
-            f"{family.spec.trains_better_as} instead: that LoRA also applies to this model."
-        )
-    placement, folder = family.placement(given.device, given.dtype), RunFolder(local_path(given.out, "--out"))
-    resolved = _resolve(given, family, placement)
-    assert resolved.resolution is not None
-    buckets = Buckets(resolved.resolution[0], family.size_multiple, resolved.square)
-    with resuming.claim(folder):
+    assert given.model and given.out
+    open_datasets(given)  # A mistyped folder is found before the Hub is asked about the model.
+    folder = RunFolder(local_path(given.out, "--out"))
+    with join_team(given.device) as team, ExitStack() as held:
+        family = open_model(given.model, given.vae, text_encoder=given.text_encoder or (), model_yaml=given.model_yaml)
+        placement = family.placement(str(team.device), given.dtype)
+        resolved = resolve(given, family, placement, team)
+        team.lead(lambda: held.enter_context(resuming.claim(folder)))
         for _ in range(REBUILDS):
             try:
-                return _attempt(folder, resolved, dataset, family, placement, buckets)
+                return _attempt(folder, resolved, family, placement, team)
             except DamagedEntryError as error:
                 note(f"{error} Encoding what is damaged again.")
             release_memory()
-        return _attempt(folder, resolved, dataset, family, placement, buckets)
+        return _attempt(folder, resolved, family, placement, team)
 
 
-def _resolve(given: TrainSettings, family: Family, placement: Placement) -> TrainSettings:
-    """Fill in the defaults, and spell locations so that the run's config.toml works from any folder."""
-    assert given.source is not None
-    defaults = {
-        "resolution": [family.spec.resolution],
-        "alpha": float(given.rank),
-        "ema": 0.999 if given.full else 0.0,
-        "lr": 1e-5 if given.full else 1e-4,
-        "dtype": dtype_name(placement.dtype),
-    }
-    places = {
-        "source": absolute(given.source),
-        "model": family.located.repository.name,
-        "vae": None if family.located.has_own_vae else family.located.vae.repository.name,
-        "store": given.store and absolute(given.store),
-    }
-    return given.model_copy(update={k: v for k, v in defaults.items() if getattr(given, k) is None} | places)
-
-
-def _attempt(
-    folder: RunFolder, settings: TrainSettings, dataset: Dataset, family: Family, placement: Placement, buckets: Buckets
-) -> TrainSummary:
-    # Until its first checkpoint a run has nothing to lose, so settings that did not fit the machine may be changed.
-    checkpoint = latest_checkpoint(folder.checkpoints)
-    if checkpoint:
-        resuming.check_settings(folder, settings)
-    else:
-        resuming.refuse_to_overwrite(folder)
-    with CacheJob(
-        dataset, family, buckets, Store(settings.store), LocalExecutor([placement.device], placement.dtype)
-    ) as job:
-        job.refuse_damage()
-        inputs = {
-            "denoiser": content_key(family.denoiser_files.identity()),
-            "scheduler": content_key(family.process.config),
-            "vae": job.latents.shelf.name,
-            "text encoder": job.text.shelf.name,
-        }
-        if checkpoint:
-            resuming.check_model(folder, checkpoint, inputs)
-        cached = job.run(settings.preview_prompt or (), User("run", str(folder.path)))
-        job.refuse_damage()
-        manifest = job.manifest()
-        batches = Batches(manifest, job.latents.shelf, job.caption_reader(), job.prompt(""), settings)
-        if checkpoint:
-            resuming.check_dataset(folder, checkpoint, batches.fingerprint, manifest)
-        previews = Previews(
-            folder.previews, settings.preview_prompt or _captions(manifest, batches), job, placement, settings
-        )
-        gallery = gather_gallery(dataset, buckets, manifest.table, cached["skipped"])
-
-    resumed = checkpoint.step if checkpoint else None
-    with explain_out_of_memory("training", OUT_OF_MEMORY):
-        trainer = Trainer(family, placement, settings)
-        if checkpoint:
-            checkpoint.restore(trainer)
-        resuming.record(folder, settings, manifest)
-        previews.forget_after(resumed)
-        metrics = Metrics(folder.metrics, resumed)
-        report = RunReport(folder.report, settings.model_dump(exclude_none=True), previews.prompts, gallery)
-        _announce(settings, trainer, placement, manifest)
-        inputs["dataset"] = batches.fingerprint
+def _attempt(folder: RunFolder, given: TrainSettings, family: Family, placement: Placement, team: Team) -> TrainSummary:
+    prepared = team.lead(lambda: prepare(folder, given, family, placement, team))
+    settings, accelerator = prepared.settings, make_accelerator(placement)
+    with explain_out_of_memory("training", OUT_OF_MEMORY), ExitStack() as trackers:
+        note(str(prepared.plan))
+        loop = _assemble(folder, prepared, family, placement, team, accelerator)
+        trainer, resumed = loop.trainer, loop.trainer.step
+        trackers.callback(lambda: [tracker.finish() for tracker in accelerator.trackers])
+        team.lead(lambda: start_trackers(accelerator, folder, settings, resumed, prepared.inputs))
+        _announce(settings, trainer, loop.batches.order, team)
         try:
-            Loop(folder, settings, family, placement, inputs, batches, previews, metrics, report, trainer).run()
+            loop.run()
         except DamagedEntryError:
-            batches.check_entries()
+            team.lead(prepared.set_damage_aside)
             raise
-
-    last = {name: dict(metrics.series(name)).get(trainer.step) for name in ("loss", "validation_loss")}
+    last = {name: dict(loop.metrics.series(name)).get(trainer.step) for name in ("loss", "validation_loss")}
     return TrainSummary(
         out=str(folder.path),
         weights=str(folder.model if settings.full else folder.lora),
         report=str(folder.report),
         steps=trainer.step,
-        resumed_from=resumed or 0,
+        resumed_from=resumed,
         loss=last["loss"],
         validation_loss=last["validation_loss"],
-        cache=cached,
+        cache=prepared.cached,
+        memory=prepared.plan.summary(),
     )
 
 
-def _captions(manifest: Manifest, batches: Batches) -> list[str]:
-    """Some of the dataset's own captions, which are in the store already."""
-    return list(dict.fromkeys(manifest[index].caption for index in batches.order[:100]))[:DEFAULT_PREVIEWS]
+def _assemble(
+    folder: RunFolder, prepared: Prepared, family: Family, placement: Placement, team: Team, accelerator: Any
+) -> Loop:
+    settings, plan = prepared.settings, prepared.plan.on(team.device)
+    captions: Captions | None = prepared.text
+    if plan.text is not None:
+        captions = LiveCaptions(family.text.load(plan.text))
+    assert captions is not None
+    denoiser = team.each(lambda: load_trainable(family, settings, plan, prepared.targets, team))
+    trainer = Trainer(denoiser, family.process, placement, settings, team, accelerator)
+    if prepared.checkpoint:
+        prepared.checkpoint.restore(trainer)
+    order, prompts = Order(prepared.manifest, settings, team.size), [each.prompt.text for each in prepared.previews]
+    return Loop(
+        settings,
+        team,
+        Batches(order, prepared.latents, captions, prepared.empty, family, settings, team),
+        trainer,
+        Outputs(folder, family, settings, prepared.inputs, trainer, team),
+        Previews(folder.previews, prepared.previews, captions, family, placement, settings, team),
+        Metrics(folder.metrics if team.is_leader else None, prepared.metrics, accelerator),
+        RunReport(folder.report, settings.model_dump(exclude_none=True), prompts, prepared.gallery),
+    )
 
 
-def _announce(settings: TrainSettings, trainer: Trainer, placement: Placement, manifest: Manifest) -> None:
+def _announce(settings: TrainSettings, trainer: Trainer, order: Order, team: Team) -> None:
     what = "the whole denoiser" if settings.full else f"a rank {settings.rank} LoRA"
-    count = sum(parameter.numel() for parameter in trainer.parameters.values())
-    repeated = int(manifest.table["repeats"].to_numpy().sum())
-    repeats = f" ({repeated:,} with the repeats that their folders' names ask for)" if repeated > len(manifest) else ""
+    count, samples, repeated = (
+        sum(p.numel() for p in trainer.parameters.values()),
+        len(order.manifest),
+        order.repeats.sum(),
+    )
+    sides = sorted({side for each in settings.all_datasets() for side in each.resolution or ()})
+    where = f"{team.size} {team.device.type} processes with {settings.parallel}" if team.size > 1 else team.device
     note(
-        f"Training {what} ({count:,} parameters) on {len(manifest):,} pictures{repeats} "
-        f"at {settings.resolution} px, on {placement.device} in {settings.dtype}"
-        + (", with gradient checkpointing." if trainer.recomputes else ".")
+        f"Training {what} ({count:,} parameters) on {samples:,} samples"
+        + (f" ({repeated:,} with their repeats)" if repeated > samples else "")
+        + f" at {' and '.join(map(str, sides))} px, on {where} in {settings.dtype}."
         + (f" Resuming at step {trainer.step} of {settings.steps}." if trainer.step else "")
     )

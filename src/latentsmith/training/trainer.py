@@ -2,109 +2,118 @@
 
 import json
 import math
+import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
-from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 
+from latentsmith.diffusion.process import Process
 from latentsmith.errors import LatentsmithError
-from latentsmith.families.base import Family
-from latentsmith.lora.trainable import add_trainable
+from latentsmith.families.base import Denoiser
 from latentsmith.runtime.devices import Placement, dtype_name
+from latentsmith.runtime.sharding import gathered, shard_like
 from latentsmith.training.batches import Batch
+from latentsmith.training.optimizers import learning_rate, make_optimizer, optimizer_state, restore_value
 from latentsmith.training.settings import TrainSettings
+from latentsmith.training.team import Team
+from latentsmith.weights.compact import CompactLinear
 
 MIXED_PRECISION = {torch.float32: "no", torch.bfloat16: "bf16", torch.float16: "fp16"}
-# Parameters × pixels in a batch, above which activations are recomputed: SD1.5 at 512 px is below with one picture,
-# and above with two; klein is above from about 300 px.
-CHECKPOINTING_LOAD = 3e14
 
 
-def learning_rate(settings: TrainSettings, step: int) -> float:
-    """For the step that follows `step` finished ones. No step has a rate of zero."""
-    assert settings.lr is not None
-    if step < settings.warmup:
-        return settings.lr * (step + 1) / settings.warmup
-    done = (step - settings.warmup) / (settings.steps - settings.warmup)
-    shares = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
-    return settings.lr * shares[settings.lr_schedule]
-
-
-def _accelerator(placement: Placement) -> Any:
+def make_accelerator(placement: Placement, **options: Any) -> Any:
+    """For mixed precision and trackers. A launcher's own settings are hidden from it, since ours decide those."""
     from accelerate import Accelerator
     from accelerate.state import AcceleratorState
 
     AcceleratorState._reset_state(reset_partial_state=True)  # It is global, and would keep an earlier run's precision.
     on_cpu = placement.device.type == "cpu"
-    accelerator = Accelerator(mixed_precision=MIXED_PRECISION[placement.dtype], cpu=on_cpu, device_placement=False)
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if name.startswith("ACCELERATE_")}
+    try:
+        accelerator = Accelerator(
+            mixed_precision=MIXED_PRECISION[placement.dtype], cpu=on_cpu, device_placement=False, **options
+        )
+    finally:
+        os.environ.update(hidden)
     if on_cpu and placement.dtype == torch.float16:  # accelerate scales float16 losses only on GPUs.
         accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
     return accelerator
 
 
 class Trainer:
-    """`settings` must have had its defaults resolved. The network stays in eval mode: none of ours needs dropout."""
+    """`settings` must have had its defaults resolved."""
 
-    def __init__(self, family: Family, placement: Placement, settings: TrainSettings) -> None:
-        assert settings.alpha is not None and settings.resolution is not None and family.lora_targets is not None
-        self._process, self._placement, self._settings = family.process, placement, settings
-        self.step = 0
-        denoiser = family.load_denoiser(placement.in_float32() if settings.full else placement)
-        self.network = denoiser.network
-        if settings.full:
-            self.network.requires_grad_(True)
-        else:
-            targets = family.lora_targets + (f"|{family.convolution_targets}" if settings.convolutions else "")
-            add_trainable(self.network, targets, settings.rank, settings.alpha, settings.seed)
-        load = sum(p.numel() for p in self.network.parameters()) * settings.resolution[0] ** 2 * settings.batch_size
-        wanted = settings.gradient_checkpointing
-        self.recomputes = load > CHECKPOINTING_LOAD if wanted is None else wanted
-        if self.recomputes:
-            self.network.enable_gradient_checkpointing()
-        self.parameters = {name: p for name, p in self.network.named_parameters() if p.requires_grad}
+    def __init__(
+        self,
+        denoiser: Denoiser,
+        process: Process,
+        placement: Placement,
+        settings: TrainSettings,
+        team: Team,
+        accelerator: Any,
+    ) -> None:
+        self._process, self._placement, self._settings, self._team = process, placement, settings, team
+        self.step, self.network, self._accelerator = 0, denoiser.network, accelerator
+        # By the names that a saved model gives them, so that a run can resume with other layers offloaded.
+        self.parameters = {
+            name.replace(".master", ".weight"): p for name, p in self.network.named_parameters() if p.requires_grad
+        }
         self._average = {name: p.detach().clone() for name, p in self.parameters.items()} if settings.ema else {}
-        optimizer = torch.optim.AdamW(
-            self.parameters.values(), weight_decay=settings.weight_decay, fused=placement.device.type != "mps"
-        )
-        self._accelerator = _accelerator(placement)
-        self.denoiser, self._optimizer = self._accelerator.prepare(denoiser, optimizer)
+        self._packed = [layer for layer in self.network.modules() if isinstance(layer, CompactLinear)]
+        optimizer = make_optimizer(list(self.parameters.values()), settings, placement.device)
+        self._optimizer = accelerator.prepare_optimizer(optimizer)
+        self.denoiser = self._in_step = accelerator.prepare_model(denoiser, evaluation_mode=True)  # Mixed precision.
+        if settings.parallel == "ddp":
+            self._in_step = DistributedDataParallel(self.denoiser, init_sync=False, gradient_as_bucket_view=True)
 
-    def loss(self, batch: Batch) -> torch.Tensor:
-        device = self._placement.device
-        noised = self._process.add_noise(batch.clean.to(device), batch.noise.to(device), batch.quantile)
+    def _loss(self, denoiser: Denoiser, batch: Batch) -> torch.Tensor:
+        device, settings = self._placement.device, self._settings
+        noised = self._process.add_noise(
+            batch.clean.to(device), batch.noise.to(device), batch.quantile, settings.timesteps
+        )
         conditioning = {name: tensor.to(device) for name, tensor in batch.conditioning.items()}
-        return functional.mse_loss(self.denoiser(noised.latents, noised.time, conditioning), noised.target)
+        errors: torch.Tensor = (denoiser(noised.latents, noised.time, conditioning) - noised.target).square()
+        weight = batch.weight.to(device)
+        if settings.min_snr:
+            weight = weight * self._process.min_snr_weight(noised.time, settings.min_snr)
+        return ((errors * batch.mask.to(device)).mean((1, 2, 3)) * weight).sum()
 
     def train_step(self, batches: Sequence[Batch]) -> dict[str, float | None]:
-        """Every sample weighs the same, whichever of the step's batches it is in."""
-        total, count = torch.zeros((), device=self._placement.device), sum(len(batch.clean) for batch in batches)
+        total = torch.zeros((), device=self._placement.device)
         for batch in batches:
-            loss = self.loss(batch) * (len(batch.clean) / count)
-            self._accelerator.backward(loss)
+            may_wait = batch is not batches[-1] and self._settings.parallel == "ddp"
+            with self._in_step.no_sync() if may_wait else nullcontext():
+                loss = self._loss(self._in_step, batch)
+                self._accelerator.backward(loss * self._team.size)  # Processes average their gradients.
             total += loss.detach()
         limit = self._settings.max_grad_norm or math.inf
-        norm = self._accelerator.clip_grad_norm_(list(self.parameters.values()), limit).item()
+        norm = gathered(self._accelerator.clip_grad_norm_(list(self.parameters.values()), limit)).item()
+        value = sum(self._team.gather(total.item()))
         # The loss scaler finds its scale by overflowing, and skips those steps by itself.
-        if not math.isfinite(total.item()) or not (math.isfinite(norm) or self._accelerator.scaler):
-            wider = (
-                ""
-                if self._placement.dtype == torch.float32
-                else f", or a --dtype wider than {dtype_name(self._placement.dtype)}"
-            )
+        if not math.isfinite(value) or not (math.isfinite(norm) or self._accelerator.scaler):
+            dtype = self._placement.dtype
+            wider = "" if dtype == torch.float32 else f", or a --dtype wider than {dtype_name(dtype)}"
             raise LatentsmithError(
                 f"The loss or its gradient is not finite at step {self.step + 1}, so training stopped before it "
                 f"could spoil the saved weights. Start a new run with a lower --lr{wider}."
             )
-        rate = learning_rate(self._settings, self.step)
-        for group in self._optimizer.param_groups:
-            group["lr"] = rate
+        [group] = self._optimizer.param_groups
+        group["lr"] = learning_rate(self._settings, self.step)
         self._optimizer.step()
         self._optimizer.zero_grad()
         self.step += 1
+        self._repack()
         self._update_average()
-        return {"loss": total.item(), "lr": rate, "grad_norm": norm if math.isfinite(norm) else None}
+        rate = group["lr"] * group.get("d", 1)  # Prodigy's estimate.
+        return {"loss": value, "lr": rate, "grad_norm": norm if math.isfinite(norm) else None}
+
+    def _repack(self) -> None:
+        for layer in self._packed:
+            layer.refresh()
 
     @torch.no_grad()
     def _update_average(self) -> None:
@@ -114,7 +123,7 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self, batches: Iterable[Batch]) -> float:
-        return torch.stack([self.loss(batch) for batch in batches]).mean().item()
+        return sum(self._loss(self.denoiser, batch).item() for batch in batches)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -125,30 +134,35 @@ class Trainer:
         finally:
             self._swap_average()
 
+    @torch.no_grad()
     def _swap_average(self) -> None:
         for name, average in self._average.items():
-            self._average[name], self.parameters[name].data = self.parameters[name].data, average
+            self._average[name] = self.parameters[name].detach().clone()
+            self.parameters[name].copy_(average)
+        if self._average:
+            self._repack()
 
     def state(self) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         """Everything that the next step depends on. Noise and order are not state: they follow from the step."""
-        tensors: dict[str, torch.Tensor] = {f"weights/{name}": p for name, p in self.parameters.items()}
+        tensors, numbers = optimizer_state(self._optimizer, self.parameters)
+        tensors |= {f"weights/{name}": p for name, p in self.parameters.items()}
         tensors |= {f"average/{name}": average for name, average in self._average.items()}
-        for name, parameter in self.parameters.items():
-            tensors |= {f"{key}/{name}": value for key, value in self._optimizer.state.get(parameter, {}).items()}
         scaler = self._accelerator.scaler
-        return tensors, {"step": str(self.step), "scaler": json.dumps(scaler.state_dict() if scaler else None)}
+        documents = {"step": self.step, "optimizer": numbers, "scaler": scaler.state_dict() if scaler else None}
+        return tensors, {name: json.dumps(document) for name, document in documents.items()}
 
     @torch.no_grad()
     def restore(self, tensors: Iterable[tuple[str, torch.Tensor]], metadata: dict[str, str]) -> None:
-        places = {name: index for index, name in enumerate(self.parameters)}
-        moments: dict[int, dict[str, torch.Tensor]] = {}
-        for key, tensor in tensors:
+        numbers = json.loads(metadata["optimizer"])
+        for key, value in chain(tensors, numbers["each"].items()):
             kind, _, name = key.partition("/")
             if kind in ("weights", "average"):
-                (self.parameters[name] if kind == "weights" else self._average[name]).copy_(tensor)
+                place = self.parameters[name] if kind == "weights" else self._average[name]
+                place.copy_(shard_like(value, place))
             else:
-                moments.setdefault(places[name], {})[kind] = tensor
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+                restore_value(self._optimizer, self.parameters[name], kind, value)
+        self._optimizer.param_groups[0].update(numbers["group"])
         if self._accelerator.scaler and (scaler := json.loads(metadata["scaler"])):
             self._accelerator.scaler.load_state_dict(scaler)
         self.step = int(metadata["step"])
+        self._repack()

@@ -1,0 +1,97 @@
+"""What a training pass keeps for its backward pass, counted by running the network on tensors with no data."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from latentsmith.encoders.base import Conditioning
+from latentsmith.families.base import Denoiser
+
+
+class Activations(NamedTuple):
+    """Bytes that each recomputable block keeps, by its path; of its inputs alone; and kept outside all blocks."""
+
+    kept: dict[str, int]
+    inputs: dict[str, int]
+    outside: int
+
+    def peak(self, recomputed: Collection[str]) -> int:
+        """The backward pass of a block needs as much again, for gradients. One that is recomputed must be held too."""
+        held = sum(self.inputs[path] if path in recomputed else size for path, size in self.kept.items())
+        return self.outside + held + max(self.kept.values()) + max((self.kept[p] for p in recomputed), default=0)
+
+    def to_recompute(self, room: float) -> list[str]:
+        """As few blocks as will fit: those that free the most come first. All of them, if nothing fits."""
+        ranked = sorted(self.kept, key=lambda path: self.inputs[path] - self.kept[path])
+        return next((ranked[:count] for count in range(len(ranked)) if self.peak(ranked[:count]) <= room), ranked)
+
+
+class _FusedAttention(torch.autograd.Function):
+    """Real devices keep only the inputs and the result. The meta device would keep the whole attention matrix."""
+
+    @staticmethod
+    def forward(context: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        result = torch.empty_like(query)
+        context.save_for_backward(query, key, value, result)
+        return result
+
+
+class _WithFusedAttention(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not functional.scaled_dot_product_attention:
+            return func(*args, **(kwargs or {}))
+        named = dict(zip(("query", "key", "value"), args, strict=False)) | (kwargs or {})
+        return _FusedAttention.apply(named["query"], named["key"], named["value"])
+
+
+def count_activations(denoiser: Denoiser, latents: torch.Tensor, conditioning: Conditioning) -> Activations:
+    """Everything is on the meta device. Layers that are adapted should have weights that need gradients."""
+    paths = {module: path for path, module in denoiser.network.named_modules()}
+    # Storages are held, so that the identity of one is never given to another.
+    seen = {id(storage): storage for storage in (each.untyped_storage() for each in denoiser.parameters())}
+    kept: Counter[str] = Counter()
+    inputs: dict[str, int] = {}
+    current = ""
+
+    def keep(tensor: torch.Tensor) -> None:
+        if id(storage := tensor.untyped_storage()) not in seen:
+            seen[id(storage)] = storage
+            kept[current] += storage.nbytes()
+
+    def run_block(block: nn.Module, *arguments: Any) -> Any:
+        nonlocal current
+        current = paths[block]
+        inputs[current] = sum(
+            each.nbytes for each in arguments if isinstance(each, torch.Tensor) and each.requires_grad
+        )
+        result = block(*arguments)
+        current = ""
+        return result
+
+    denoiser.network.enable_gradient_checkpointing(run_block)
+    with torch.autograd.graph.saved_tensors_hooks(keep, _never), _WithFusedAttention():
+        denoiser(latents, torch.empty(len(latents), device="meta"), conditioning)
+    return Activations({path: kept[path] for path in inputs}, inputs, kept[""])
+
+
+def _never(_: None) -> torch.Tensor:
+    raise RuntimeError("A pass that only counts has no backward pass.")
+
+
+def recomputing(network: nn.Module, paths: Collection[str]) -> Callable[..., Any]:
+    """For diffusers' `enable_gradient_checkpointing`: recompute these blocks, and keep the others."""
+    from torch.utils.checkpoint import checkpoint
+
+    blocks = {network.get_submodule(path) for path in paths}
+
+    def run_block(block: nn.Module, *arguments: Any) -> Any:
+        if block not in blocks:
+            return block(*arguments)
+        return checkpoint(block, *arguments, use_reentrant=False, preserve_rng_state=False)
+
+    return run_block

@@ -1,0 +1,127 @@
+"""Fitting a run to its device: which blocks to recompute, and whether to quantize or offload."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from rich.filesize import decimal
+from torch import nn
+
+from latentsmith.families.base import Family, with_references
+from latentsmith.precompute.manifest import Manifest
+from latentsmith.runtime.devices import Placement
+from latentsmith.training.activations import Activations, count_activations
+from latentsmith.training.optimizers import STATE_BYTES
+from latentsmith.training.settings import TrainSettings
+from latentsmith.training.team import Team
+from latentsmith.weights.fitting import EXACT, FAST, Bulk, Wishes, describe, fit, measure_room
+
+FLOAT = torch.float32.itemsize
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    """`text` is set if the text encoder stays loaded. `needed` and `room` are bytes on the device."""
+
+    denoiser: Placement
+    text: Placement | None
+    recomputed: list[str]
+    blocks: int
+    needed: float
+    room: float
+
+    def on(self, device: torch.device) -> "MemoryPlan":
+        return replace(
+            self, denoiser=replace(self.denoiser, device=device), text=self.text and replace(self.text, device=device)
+        )
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "predicted_bytes": round(self.needed),
+            "checkpointed_blocks": len(self.recomputed),
+            "blocks": self.blocks,
+            "quantize": self.denoiser.quantize,
+            "offload": self.denoiser.offload,
+        }
+
+    def __str__(self) -> str:
+        choices = [f"gradient checkpointing of {len(self.recomputed)} of {self.blocks} blocks"] * bool(self.recomputed)
+        held = {"denoiser": self.denoiser, "text encoder": self.text}
+        choices += [f"the {name} {words}" for name, each in held.items() if each and (words := describe(each))]
+        verdict = "" if self.needed <= self.room else " That may not fit: try a lower --batch-size or --resolution."
+        return (
+            f"Memory: about {decimal(round(self.needed))} of {decimal(round(self.room))}, with "
+            f"{'; '.join(choices) or 'no checkpointing, quantization or offloading'}.{verdict}"
+        )
+
+
+def plan_memory(
+    family: Family,
+    settings: TrainSettings,
+    placement: Placement,
+    ranks: Mapping[str, int],
+    manifest: Manifest,
+    team: Team,
+) -> MemoryPlan:
+    """Recomputing costs only time, so it is used to the full before anything is quantized or offloaded."""
+    network, whole = family.empty_denoiser(), measure_room(placement.device, settings.memory, team.local_size)
+    bulk, activations = Bulk.of([network]), _activations(family, network, settings, placement, ranks, manifest)
+    trained_bytes = FLOAT * (2 + bool(settings.ema)) + STATE_BYTES[settings.optimizer]  # With gradients and moments.
+    adapters = sum(rank * _rows_and_columns(network.get_submodule(path)) for path, rank in ranks.items())
+    if settings.parallel == "fsdp":
+        bulk, adapters = bulk.sharded(team.size), adapters // team.size
+    each_weight = trained_bytes if settings.full else 0
+    most = [] if settings.gradient_checkpointing is False else list(activations.kept)
+
+    room, text = whole.less(adapters * trained_bytes), None
+    wishes = Wishes(settings.quantize, settings.offload)
+    if settings.parallel == "fsdp" or (settings.full and team.size > 1):
+        wishes = Wishes("none", 0)
+    elif settings.full:  # Its weights would be in float32 all the same.
+        wishes = replace(wishes, quantize=settings.quantize or "none")
+    if settings.no_text:  # It gets what is left by the denoiser, as that would be held alone.
+        alone = fit(bulk, placement, wishes, room.less(activations.peak(most)), FAST, each_weight)
+        spare = room.less(*bulk.needs(alone, each_weight)).less(activations.peak(most))
+        encoders = Bulk.of(family.text.empty_networks().values())
+        text = fit(encoders, placement, Wishes(settings.quantize_text, settings.offload_text), spare, EXACT)
+        room = room.less(*encoders.needs(text))
+    denoiser = fit(bulk, placement, wishes, room.less(activations.peak(most)), FAST, each_weight)
+    room = room.less(*bulk.needs(denoiser, each_weight))
+    recomputed = activations.to_recompute(room.spent) if settings.gradient_checkpointing is None else most
+    needed = whole.device - room.device + activations.peak(recomputed)
+    return MemoryPlan(
+        replace(denoiser, trained=settings.full), text, recomputed, len(activations.kept), needed, whole.device
+    )
+
+
+def _rows_and_columns(layer: nn.Module) -> int:
+    shape = layer.get_parameter("weight").shape
+    return shape[0] + math.prod(shape[1:])
+
+
+def _activations(
+    family: Family,
+    network: nn.Module,
+    settings: TrainSettings,
+    placement: Placement,
+    ranks: Mapping[str, int],
+    manifest: Manifest,
+) -> Activations:
+    """For a full batch of the largest sample."""
+    nn.Module.to(network, "meta", placement.dtype).requires_grad_(settings.full)
+    for path in ranks:
+        network.get_parameter(f"{path}.weight").requires_grad_()
+    family.speed_up_training(network)
+    row = manifest[int(manifest.column("pixels").argmax())]
+    latents, *references = (torch.empty(e.parts[0].shape) for e in (row.views[0].latents, *row.views[0].references))
+    text = {name: torch.empty(shape, device="meta") for name, shape in family.text.shapes.items()}
+    sample = with_references(text | family.settings_conditioning((row.width, row.height), 1.0, False), references)
+
+    def batched(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty(settings.batch_size, *tensor.shape, device="meta")
+
+    return count_activations(
+        family.denoiser_class(network), batched(latents), {k: batched(v) for k, v in sample.items()}
+    )

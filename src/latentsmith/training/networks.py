@@ -1,0 +1,56 @@
+"""The denoiser as it is trained: adapted, partly recomputed, and copied or sliced among processes."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from latentsmith.families.base import Denoiser, Family
+from latentsmith.lora.trainable import adapter_parameter, add_trainable
+from latentsmith.training.activations import recomputing
+from latentsmith.training.memory import MemoryPlan
+from latentsmith.training.settings import TrainSettings
+from latentsmith.training.targets import Targets
+from latentsmith.training.team import Team
+from latentsmith.weights.compact import block_layers
+from latentsmith.weights.loading import fill
+
+
+def load_trainable(family: Family, settings: TrainSettings, plan: MemoryPlan, targets: Targets, team: Team) -> Denoiser:
+    """The network stays in eval mode: none of ours needs dropout."""
+
+    def adapt(network: nn.Module) -> None:
+        assert settings.alpha is not None
+        if targets.ranks:
+            add_trainable(
+                network, targets.ranks, settings.alpha / settings.rank, targets.start, settings.seed, team.device
+            )
+
+    def adapted_name(name: str) -> str:
+        path, _, kind = name.rpartition(".")
+        return f"{path}.base_layer.{kind}" if path in targets.ranks else name
+
+    network: Any = family.empty_denoiser()
+    if settings.parallel == "fsdp":  # Sliced while it is empty, so that no process ever holds the whole.
+        blocks = list(block_layers(network))
+        nn.Module.to(network, torch.float32 if settings.full else plan.denoiser.dtype)
+        adapt(network)
+        _shard(network, blocks, team)
+        fill(network, family.denoiser_files, plan.denoiser, adapted_name)
+    else:
+        adapt(fill(network, family.denoiser_files, plan.denoiser))
+    for name, parameter in network.eval().named_parameters():
+        parameter.requires_grad_(settings.full or adapter_parameter(name) is not None)
+    family.speed_up_training(network)
+    if plan.recomputed:
+        network.enable_gradient_checkpointing(recomputing(network, plan.recomputed))
+    return family.denoiser_class(network)
+
+
+def _shard(network: nn.Module, blocks: list[str], team: Team) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(team.device.type, (team.size,))
+    for path in (*blocks, ""):
+        fully_shard(network.get_submodule(path), mesh=mesh, reshard_after_forward=True)

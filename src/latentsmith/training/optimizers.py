@@ -1,0 +1,58 @@
+"""The optimizers, their learning rate, and their state as plain tensors and JSON."""
+
+import math
+from collections.abc import Mapping
+from contextlib import redirect_stdout
+from typing import Any
+
+import torch
+from torch import nn
+
+from latentsmith.runtime.extras import bitsandbytes
+from latentsmith.runtime.sharding import shard_like
+from latentsmith.training.settings import TrainSettings
+
+STATE_BYTES = {"adamw": 8, "adamw8bit": 2, "prodigy": 16}  # For each weight.
+
+
+def make_optimizer(parameters: list[nn.Parameter], settings: TrainSettings, device: torch.device) -> Any:
+    if settings.optimizer == "adamw8bit":
+        return bitsandbytes().optim.AdamW8bit(parameters, weight_decay=settings.weight_decay)
+    if settings.optimizer == "prodigy":
+        from prodigyopt import Prodigy
+
+        with redirect_stdout(None):  # Its authors advise these two options for diffusion models.
+            return Prodigy(
+                parameters, weight_decay=settings.weight_decay, use_bias_correction=True, safeguard_warmup=True
+            )
+    return torch.optim.AdamW(parameters, weight_decay=settings.weight_decay, fused=device.type != "mps")
+
+
+def learning_rate(settings: TrainSettings, step: int) -> float:
+    """For the step that follows `step` finished ones. No step has a rate of zero."""
+    assert settings.lr is not None
+    if step < settings.warmup:
+        return settings.lr * (step + 1) / settings.warmup
+    done = (step - settings.warmup) / (settings.steps - settings.warmup)
+    shares = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return settings.lr * shares[settings.lr_schedule]
+
+
+def optimizer_state(
+    optimizer: Any, parameters: Mapping[str, nn.Parameter]
+) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+    """Tensors named `kind/parameter`, and the numbers that go with them."""
+    values = {
+        f"{kind}/{name}": value for name, p in parameters.items() for kind, value in optimizer.state.get(p, {}).items()
+    }
+    tensors = {key: value for key, value in values.items() if isinstance(value, torch.Tensor)}
+    [group] = optimizer.param_groups
+    shared = {key: value for key, value in group.items() if type(value) in (int, float) and math.isfinite(value)}
+    return tensors, {"group": shared, "each": {key: value for key, value in values.items() if key not in tensors}}
+
+
+def restore_value(optimizer: Any, parameter: nn.Parameter, kind: str, value: Any) -> None:
+    if isinstance(value, torch.Tensor):
+        value = value.to(parameter.device, copy=True)
+        value = shard_like(value, parameter) if value.shape == parameter.shape else value
+    optimizer.state[parameter][kind] = value

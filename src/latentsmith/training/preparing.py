@@ -1,0 +1,124 @@
+"""All that the leader does before the first step: check the run folder, fill the store, and plan the memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from latentsmith.data.dataset import Dataset
+from latentsmith.families.base import Family
+from latentsmith.precompute.captions import CaptionReader
+from latentsmith.precompute.executors import LocalExecutor
+from latentsmith.precompute.job import CacheJob, CacheSummary, Subset
+from latentsmith.precompute.manifest import Caption, Manifest
+from latentsmith.reports.gallery import Gallery, gather_gallery
+from latentsmith.runtime.devices import Placement, release_memory
+from latentsmith.runtime.runs import RunFolder
+from latentsmith.store.entries import content_key
+from latentsmith.store.shelf import Shelf, Store
+from latentsmith.store.uses import User
+from latentsmith.training import resuming
+from latentsmith.training.batches import Order
+from latentsmith.training.checkpoints import Checkpoint, latest_checkpoint
+from latentsmith.training.memory import MemoryPlan, plan_memory
+from latentsmith.training.metrics import forget_after
+from latentsmith.training.previews import Preview, Wanted, forget_previews_after
+from latentsmith.training.settings import TrainSettings
+from latentsmith.training.targets import Targets, choose_targets
+from latentsmith.training.team import Team
+from latentsmith.weights.fitting import Wishes
+
+PREVIEW_CANDIDATES = 100
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """It is sent to every process. `settings` now say how the weights are quantized."""
+
+    settings: TrainSettings
+    inputs: dict[str, str]
+    checkpoint: Checkpoint | None
+    targets: Targets
+    plan: MemoryPlan
+    manifest: Manifest
+    latents: Shelf
+    text: CaptionReader | None
+    empty: Caption
+    previews: list[Preview]
+    metrics: list[dict[str, Any]]
+    gallery: Gallery
+    cached: CacheSummary
+
+    def set_damage_aside(self) -> None:
+        """Find every damaged entry of this run, so that one cache job can rebuild them all."""
+        for row in map(self.manifest.__getitem__, range(len(self.manifest))):
+            entries = [(self.latents, e) for v in row.views for e in (v.latents, *v.references, v.mask) if e]
+            entries += [(self.text.shelf, each.entry) for each in row.captions if self.text and each.entry]
+            for shelf, entry in entries:
+                if not shelf.is_intact(entry):
+                    shelf.set_aside([entry])
+
+
+def open_datasets(settings: TrainSettings) -> list[Dataset]:
+    tables = settings.all_datasets()
+    sources = [table.source or "" for table in tables]
+    return [Dataset(source, table, without=sources) for source, table in zip(sources, tables, strict=True)]
+
+
+def prepare(folder: RunFolder, settings: TrainSettings, family: Family, placement: Placement, team: Team) -> Prepared:
+    # Until its first checkpoint a run has nothing to lose, so settings that did not fit the machine may be changed.
+    checkpoint, batch_size = latest_checkpoint(folder.checkpoints), settings.batch_size * team.size
+    if checkpoint:
+        settings = resuming.check_settings(folder, settings, checkpoint, batch_size)
+    else:
+        resuming.refuse_to_overwrite(folder)
+    targets = Targets(checkpoint.ranks, {}) if checkpoint else choose_targets(family, settings)
+    subsets, wanted = [Subset.of(dataset, family) for dataset in open_datasets(settings)], Wanted(family, settings)
+    with _cache_job(subsets, family, settings, placement, team, wanted.prompts) as job:
+        job.refuse_damage()
+        inputs = {
+            "denoiser": content_key(family.denoiser_files.identity()),
+            "scheduler": content_key(family.process.config),
+            "vae": job.latents.shelf.name,
+            "text encoder": content_key(family.text.recipe()),
+        }
+        if checkpoint:
+            resuming.check_model(folder, checkpoint, inputs)
+        cached = job.run(User("run", str(folder.path)), "--no-text encodes captions during training instead.")
+        job.refuse_damage()
+        manifest = job.manifest()
+        order = Order(manifest, settings, team.size)
+        if checkpoint:
+            resuming.check_dataset(folder, checkpoint, order.fingerprint, manifest)
+        previews = wanted.resolve(job, placement, [manifest[int(row)] for row in order.subject[:PREVIEW_CANDIDATES]])
+        latents, text, empty = job.latents.shelf, job.caption_reader() if job.with_text else None, job.caption("")
+    gallery = gather_gallery(subsets, manifest.table, order.repeats, cached["skipped"])
+    release_memory()
+    plan = plan_memory(family, settings, placement, targets.ranks, manifest, team)
+    quantized = {"quantize": plan.denoiser.quantize, "quantize_text": (plan.text or job.captions.wishes).quantize}
+    settings, resumed = settings.model_copy(update=quantized), checkpoint.step if checkpoint else None
+    inputs |= {"dataset": order.fingerprint, "batch size": str(batch_size)}
+    resuming.record(folder, settings, manifest)
+    forget_previews_after(folder.previews, resumed)
+    metrics = forget_after(folder.metrics, resumed)
+    return Prepared(
+        settings, inputs, checkpoint, targets, plan, manifest, latents, text, empty, previews, metrics, gallery, cached
+    )
+
+
+def _cache_job(
+    subsets: list[Subset], family: Family, settings: TrainSettings, placement: Placement, team: Team, prompts: list[str]
+) -> CacheJob:
+    """The other processes only wait meanwhile, so it uses their GPUs too."""
+    is_shared = team.size > 1 and placement.device.type == "cuda"
+    devices = [torch.device("cuda", index) for index in range(team.local_size)] if is_shared else [placement.device]
+    return CacheJob(
+        subsets,
+        family,
+        Store(settings.store),
+        LocalExecutor(devices, placement.dtype),
+        with_text=not settings.no_text,
+        prompts=prompts,
+        text_wishes=Wishes(settings.quantize_text, settings.offload_text, settings.memory),
+        vae_tile=settings.vae_tile,
+    )
