@@ -3,11 +3,17 @@
 import copy
 import json
 import re
+import tomllib
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 import yaml
+from PIL import Image
+from safetensors.torch import load_file
 from support.datasets import write_files, write_photos
+from support.runs import metric
 
 from latentsmith import LatentsmithError
 from latentsmith.training.config_files import gather_settings
@@ -140,7 +146,7 @@ CASES = [
         {"only_layers": ["single_blocks.1."], "skip_layers": ["ff"]},
         [],
     ),
-    ({"network": ABSENT}, {"full": True, "quantize": "none"}, ["model.quantize"]),
+    ({"network": ABSENT}, {"full": True, "lr": 2e-4}, []),
     ({"model.arch": ABSENT, "model.is_flux": True, "sample.neg": "blur"}, {"alpha": None}, ["sample.neg"]),
     ({"model.arch": "FLUX2:tag", "train.bypass_guidance_embedding": True}, {}, ["train.bypass_guidance_embedding"]),
     ({"train.noise_scheduler": ABSENT}, {"timesteps": "logit-normal"}, ["train.noise_scheduler (absent)"]),
@@ -523,3 +529,62 @@ def test_musubi_tuners_datasets(read, tmp_path):
 def test_bad_dataset_files_are_refused(read, text, words):
     with pytest.raises(LatentsmithError, match=words):
         read(text, "data.toml", **RUN)
+
+
+def test_the_manuals_job_lists_what_the_manual_says(read, tmp_path):
+    page = (Path(__file__).parents[1] / "docs/migrating.md").read_text(encoding="utf-8")
+    text, shown = (re.search(rf"```{language}\n(.*?)```", page, re.DOTALL)[1] for language in ("yaml", "text"))
+    assert read(text).err.replace(f"{tmp_path}/", "") == shown
+
+
+def test_an_edit_job_trains_and_resumes(photos, models, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_photos(tmp_path / "before")
+    changes = {
+        "device": "cuda:0",
+        "model.name_or_path": str(models("klein")),
+        "network.network_kwargs.only_if_contains": ["transformer.single_blocks.1."],
+        "datasets.0.control_path": "before",
+        "train.steps": 2,
+        "train.noise_offset": 0.1,
+        "sample.prompts": ["[trigger] --ctrl_img before/0.png"],
+    }
+    write_files(tmp_path, {"job.yaml": job(changes)})
+    done, run = cli("train", "--config", "job.yaml", "--json"), tmp_path / "output/fox_v1"
+    assert done.code == 0, done.err
+    assert set(listed(done.err)) - {"device"} == {"train.noise_offset"}
+    assert (done.json["out"], list(metric(run, "loss"))) == (str(run), [1, 2])
+    assert "8 samples at 64 and 96 px" in done.err
+    lora = load_file(run / "lora.safetensors")
+    assert lora and all("blocks.1." in key and "single" in key for key in lora)
+    assert all(each.dtype == torch.bfloat16 and 8 in each.shape and each.any() for each in lora.values())
+    with Image.open(run / "previews/step-000002-0.png") as preview:
+        assert preview.size == (64, 96)
+    for steps, config in ((3, "job.yaml"), (4, run / "config.toml")):
+        again = cli("train", "--config", config, "--steps", steps, "--json")
+        assert (again.json["resumed_from"], again.json["steps"]) == (steps - 1, steps), again.err
+
+
+def test_a_kohya_file_trains_as_the_same_flags_do(photos, models, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_photos(tmp_path / "class", 2)
+    for caption in (tmp_path / "class").glob("*.txt"):
+        caption.unlink()
+    text = """
+        general = { caption_extension = ".txt", flip_aug = true }
+        [[datasets]]
+        resolution = 64
+        batch_size = 2
+        subsets = [
+            { image_dir = "photos", num_repeats = 3, caption_prefix = "best," },
+            { image_dir = "class", is_reg = true, class_tokens = "a fox" },
+        ]
+    """
+    write_files(tmp_path, {"data.toml": text})
+    shared = ("--model", models("sd15"), "--steps", 3, "--preview-every", 0, "--validate-every", 0, "--device", "cpu")
+    flags = ("--resolution", 64, "--square", "--flip", "--batch-size", 2, "--repeats", 3, "--caption-prefix", "best,")
+    others = ("--regularisation", "class", "--regularisation-caption", "a fox")
+    assert cli("train", "--config", "data.toml", "--out", "file", *shared).code == 0
+    assert cli("train", "photos", "--out", "flags", *flags, *others, *shared).code == 0
+    assert len(tomllib.loads((tmp_path / "file/config.toml").read_text())["datasets"]) == 2
+    assert metric(tmp_path / "file", "loss") == metric(tmp_path / "flags", "loss") != {}

@@ -63,9 +63,6 @@ def translate(reading: Reading, document: Keys) -> dict[str, Any]:
     model, train = process.table("model"), process.table("train")
     arch, settings = _model(model, train)
     settings |= _network(process, arch)
-    if reading.flags.get("full", settings["full"]) and settings["quantize"] != "none":
-        model.decline("quantize", "weights that are being trained cannot be quantized")
-        settings["quantize"] = "none"
     settings |= read_train(train, arch.is_flow, arch.takes_guidance)
     settings |= _save(process.table("save"), train, arch, settings["full"])
     settings |= read_datasets(process, train)

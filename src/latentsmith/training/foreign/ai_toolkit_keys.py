@@ -124,8 +124,8 @@ TUNING = {
 }
 EMA: Unsupported = {"the average does not act on the weights": _off("use_feedback") | _one("param_multiplier")}
 OPTIMIZER: Unsupported = {
-    "weight_decay is the optimizer's only option here": {"betas": [0.9, 0.999], "decouple": True, "d_coef": 1}
-    | _always("eps d0 use_bias_correction safeguard_warmup")
+    "weight_decay is the optimizer's only option here": {"betas": [0.9, 0.999], "eps": 1e-8}
+    | {"d0": 1e-6, "d_coef": 1, "decouple": True, "use_bias_correction": True, "safeguard_warmup": True}
 }
 SCHEDULE: Unsupported = {
     "the schedule runs from lr over all the steps": _off("eta_min")
