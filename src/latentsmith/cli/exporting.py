@@ -5,27 +5,20 @@ from typing import Annotated, Literal
 from cyclopts import Parameter
 
 import latentsmith
-from latentsmith.cli.options import Json, Model, Vae, show
-
-TextEncoders = Annotated[
-    list[str] | None, Parameter(help="A text encoder's folder, Hub id or single file; may be repeated.")
-]
-ModelYaml = Annotated[
-    str | None, Parameter(help="A single-file checkpoint's original YAML config. By default the one beside it.")
-]
+from latentsmith.cli.options import Json, Model, ModelYaml, TextEncoder, Vae, show
 
 
 def export(
     model: Model,
     /,
     *,
-    to: Literal["diffusers"],
+    to: Literal["diffusers", "single-file", "comfy", "kohya"],
     out: str,
     lora: list[str] | None = None,
     dtype: Literal["float32", "bfloat16", "float16"] | None = None,
     no_verify: bool = False,
     vae: Vae = None,
-    text_encoder: TextEncoders = None,
+    text_encoder: TextEncoder = None,
     model_yaml: ModelYaml = None,
     json: Json = False,
 ) -> None:

@@ -36,7 +36,9 @@ class ClipReading:
         unused = rf"final_layer_norm|layers\.{config.get('num_hidden_layers', 12) - 1}\."
         if key.endswith("position_ids") or (self.skips_last_layer and re.search(unused, key)):
             return None
-        return key if self.pooled == "projected" else key.removeprefix("text_model.")
+        if self.pooled == "projected":
+            return key
+        return None if key == "text_projection.weight" else key.removeprefix("text_model.")
 
 
 class ClipEncoder(TextEncoder):

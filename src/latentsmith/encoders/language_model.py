@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -20,7 +21,7 @@ NOT_TEXT = r"(model\.|language_model\.)?(lm_head|visual|vision_tower|multi_modal
 def whole_config(config: dict[str, Any]) -> Any:
     from transformers import AutoConfig
 
-    return AutoConfig.for_model(**config)
+    return AutoConfig.for_model(**deepcopy(config))  # It may keep, and change, the dicts inside.
 
 
 def text_config(config: dict[str, Any]) -> Any:

@@ -8,6 +8,9 @@ from pathlib import Path
 from latentsmith.errors import LatentsmithError
 from latentsmith.exporters.source import Source
 from latentsmith.runtime.files import nearest_folder
+from latentsmith.runtime.tensor_files import open_tensors
+
+OTHER_FORMATS = (".ckpt", ".pt", ".pth", ".bin", ".gguf")  # Programs go by a file's suffix.
 
 
 def check_destination(out: Path, source: Source, size: int, is_earlier_export: Callable[[Path], bool]) -> None:
@@ -26,3 +29,23 @@ def check_destination(out: Path, source: Source, size: int, is_earlier_export: C
             f"{out} needs {size / 1e9:.2f} GB, and its disk has {free / 1e9:.2f} GB free. "
             "Make room, or choose another --out or a smaller --dtype."
         )
+
+
+def export_tag(kind: str) -> dict[str, str]:
+    """For the header of a file, so that a later export of the same kind knows that it may replace it."""
+    return {"latentsmith.export": kind}
+
+
+def check_file_destination(out: Path, source: Source, size: int, kind: str) -> None:
+    def is_earlier_export(path: Path) -> bool:
+        try:
+            with open_tensors(path) as file:
+                return bool(export_tag(kind).items() <= (file.metadata() or {}).items())
+        except LatentsmithError:
+            return False
+
+    if out.is_dir() or out.suffix.lower() in OTHER_FORMATS:
+        raise LatentsmithError(
+            f"This export is one safetensors file, and {out} is not a name for one. End it in .safetensors."
+        )
+    check_destination(out, source, size, is_earlier_export)

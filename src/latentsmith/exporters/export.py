@@ -14,6 +14,9 @@ from latentsmith.sampling.request import LoraChoice
 # Its other keywords are the options that the target takes, and it returns its part of the summary.
 TARGETS = {
     "diffusers": "models:export_diffusers",
+    "single-file": "models:export_single_file",
+    "comfy": "adapters:export_comfy",
+    "kohya": "adapters:export_kohya",
 }
 
 

@@ -8,12 +8,15 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
+
 from latentsmith import __version__
 from latentsmith.families.base import Family
 from latentsmith.families.registry import open_model
-from latentsmith.lora.adapter import Adapter
+from latentsmith.lora.adapter import Adapter, Factors
+from latentsmith.lora.keys import DENOISER
 from latentsmith.lora.merging import combine, merged
-from latentsmith.lora.spellings import read_lora
+from latentsmith.lora.spellings import read_adapters
 from latentsmith.runtime.files import PathLike
 from latentsmith.sampling.request import LoraChoice, parse_loras
 from latentsmith.weights.repository import Folder
@@ -22,7 +25,12 @@ from latentsmith.weights.repository import Folder
 class Lora(NamedTuple):
     path: Path
     strength: float
-    adapters: dict[str, Adapter]  # By "denoiser", or a text encoder's folder.
+    adapters: dict[str, Adapter]  # For each whole network that it adapts: the denoiser, or a text encoder's folder.
+
+    def at_strength(self, role: str, dtype: torch.dtype) -> Adapter:
+        """As a file in `dtype` would hold it."""
+        adapter = self.adapters.get(role, {})
+        return {path: Factors(down.to(dtype), (up * self.strength).to(dtype)) for path, (down, up) in adapter.items()}
 
 
 @dataclass(frozen=True)
@@ -46,7 +54,7 @@ class Source:
     def family(self) -> Family:
         parts = dict(self.base.located.parts)
         for role, adapter in self.adapters.items():
-            if role == "denoiser":
+            if role == DENOISER:
                 files, edit = self.base.denoiser_files, partial(merged, adapter=adapter)
             else:
                 [tower] = [tower for tower in self.base.text.towers if tower.files.folder == role]
@@ -96,5 +104,4 @@ def open_source(
     family, chosen = open_model(model, vae, text_encoder=text_encoder, model_yaml=model_yaml), parse_loras(lora)
     # Naming a run's own LoRA sets its strength, rather than applying it twice.
     files = [(own, 1.0) for own in family.located.loras if not any(own.samefile(f) for f, _ in chosen)] + chosen
-    networks = family.text.empty_networks() | {"denoiser": family.empty_denoiser()} if files else {}
-    return Source(family, tuple(Lora(f, strength, read_lora(f, networks, family.lora_keys)) for f, strength in files))
+    return Source(family, tuple(Lora(f, strength, read_adapters(f, family.lora_keys)) for f, strength in files))

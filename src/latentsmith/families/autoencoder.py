@@ -11,10 +11,14 @@ from torch.nn import functional
 from latentsmith.errors import LatentsmithError
 from latentsmith.runtime.devices import Placement
 from latentsmith.weights.component import Component
-from latentsmith.weights.loading import build_empty, fill
+from latentsmith.weights.loading import build_stock, fill
 
 ENCODING, DECODING = ("encoder", "quant_conv"), ("decoder", "post_quant_conv")
 OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}  # As SD1.5 was released.
+
+
+def current_name(key: str) -> str:
+    return re.sub(r"(?<=attentions\.0\.)\w+", lambda match: OLD_ATTENTION.get(match[0], match[0]), key)
 
 
 @dataclass(frozen=True)
@@ -65,17 +69,10 @@ class Autoencoder:
         return Decoder(self._load(placement, without=ENCODING), self)
 
     def _load(self, placement: Placement, without: tuple[str, ...]) -> Any:
-        import diffusers
-
         def rename(key: str) -> str | None:
-            if key.partition(".")[0] in without:
-                return None
-            return re.sub(r"(?<=attentions\.0\.)\w+", lambda match: OLD_ATTENTION.get(match[0], match[0]), key)
+            return None if key.partition(".")[0] in without else current_name(key)
 
-        def build() -> Any:
-            return getattr(diffusers, self.class_name).from_config(self.component.config, return_unused_kwargs=True)[0]
-
-        vae = build_empty(self.component, build)
+        vae: Any = build_stock(self.component.config, self.component)
         if self.tile:
             vae.enable_tiling()
             vae.tile_sample_min_size, vae.tile_latent_min_size = self.tile, self.tile * self.patch // self.reduction

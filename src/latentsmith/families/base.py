@@ -13,13 +13,15 @@ from latentsmith.diffusion.process import Process
 from latentsmith.encoders.base import Conditioning
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.autoencoder import Autoencoder
+from latentsmith.families.lora_keys import key_map
 from latentsmith.families.text import TextModel
-from latentsmith.lora.adapter import KeyMap
+from latentsmith.lora.keys import DENOISER, KeyMap, Spellings
 from latentsmith.runtime.devices import Placement, choose_placement
 from latentsmith.weights.component import Component
-from latentsmith.weights.loading import build_empty, fill
+from latentsmith.weights.loading import build_stock, fill
 from latentsmith.weights.locating import Located
 from latentsmith.weights.repository import Repository
+from latentsmith.weights.single_file import Config, Scheme
 
 DEFAULTS_FILE = "latentsmith.json"
 DEFAULT_TYPES: dict[str, Any] = {"steps": int, "guidance": int | float, "sampler": str}
@@ -38,6 +40,29 @@ class Spec:
     sampler: str = "euler"
     zero_negative: bool = False  # With no negative prompt, guide against zeros and not against the empty text.
     trains_better_as: str | None = None  # Set for models that were distilled to take few steps.
+
+
+class Release(NamedTuple):
+    """A released model: its denoiser's sizes, and what a single file of its kind does not say about itself."""
+
+    alias: str
+    denoiser: Config
+    pipeline: Config
+    scheduler: Config
+    vae: Config
+
+
+Layout = dict[str, tuple[str, Scheme]]  # The prefix and the names that a single file gives each part, by its folder.
+
+
+def text_width(denoiser: Config) -> object:
+    return denoiser.get("joint_attention_dim") or denoiser.get("cross_attention_dim")
+
+
+def pipeline_index(name: str, *, diffusers: dict[str, str], transformers: dict[str, str]) -> Config:
+    """A model_index.json, from the class of each part in each library."""
+    libraries = {"diffusers": diffusers, "transformers": transformers}
+    return {"_class_name": name} | {f: [lib, kind] for lib, parts in libraries.items() for f, kind in parts.items()}
 
 
 class Origin(NamedTuple):
@@ -65,12 +90,20 @@ class Denoiser(nn.Module, ABC):
     def forward(self, latents: torch.Tensor, time: torch.Tensor, conditioning: Conditioning) -> torch.Tensor:
         """Normalised BCHW latents and one time per sample, to a float32 prediction of the same shape."""
 
+    @abstractmethod
+    def probe(self, generator: torch.Generator) -> torch.Tensor:
+        """Its prediction for small random inputs, which need nothing of the model's other parts."""
+
 
 class Family(ABC):
     name: ClassVar[str]
     aliases: ClassVar[dict[str, str]]  # To a Hub id or a folder.
     denoiser_class: ClassVar[type[Denoiser]]
-    lora_keys: ClassVar[KeyMap]  # Its prefix is also the denoiser's folder.
+    denoiser_folder: ClassVar[str]
+    releases: ClassVar[tuple[Release, ...]]
+    scheme: ClassVar[Scheme]  # Of the denoiser, in single files and in LoRAs.
+    spellings: ClassVar[Spellings]
+    lora_tags: ClassVar[dict[str, str]]  # The metadata that kohya's trainers would give its LoRAs.
     lora_targets: ClassVar[str]  # Matches the path of each module that training adapts.
     convolution_targets: ClassVar[str | None] = None  # And those that `--convolutions` adds.
     takes_references: ClassVar[bool] = False  # As latents named `reference_0` and so on, in the conditioning.
@@ -78,13 +111,27 @@ class Family(ABC):
 
     def __init__(self, located: Located) -> None:
         self.located = located
-        self.denoiser_files = self.component(self.lora_keys.prefix)
-        wanted = self.denoiser_files.config.get("in_channels", 0) // self.packing**2
-        if self.autoencoder.channels != wanted:
+        self.denoiser_files = self.component(self.denoiser_folder)
+        self._check_parts()
+
+    def _check_parts(self) -> None:
+        """Parts that the Hub lends are the family's own, and are not asked for until they are needed."""
+        located, config = self.located, self.denoiser_files.config
+        wanted = config.get("in_channels", 0) // self.packing**2
+        if not located.is_lent("vae") and self.autoencoder.channels != wanted:
             raise LatentsmithError(
-                f"{self.denoiser_files} takes {wanted} latent channels, but {located.vae} gives "
+                f"The denoiser ({self.denoiser_files}) takes {wanted} latent channels, but {located.vae} gives "
                 f"{self.autoencoder.channels}. Use a text-to-image model, with a VAE made for it."
             )
+        folders = [tower.files.folder for tower in self.text.towers]
+        if located.parts.keys().isdisjoint(folders) or any(map(located.is_lent, folders)):
+            return
+        for name, width in (("hidden", text_width(config)), ("pooled", config.get("pooled_projection_dim"))):
+            if isinstance(width, int) and (given := self.text.shapes[name][-1]) != width:
+                raise LatentsmithError(
+                    f"The denoiser ({self.denoiser_files}) takes {name} text of width {width}, and is given {given} by "
+                    f"{' and '.join(str(tower.files) for tower in self.text.towers)}. Give its own --text-encoder."
+                )
 
     @classmethod
     @abstractmethod
@@ -113,15 +160,24 @@ class Family(ABC):
     def size_multiple(self) -> int:
         return self.autoencoder.reduction * self.packing
 
-    def empty_denoiser(self) -> nn.Module:
-        import diffusers
+    @cached_property
+    def lora_keys(self) -> KeyMap:
+        encoders = {tower.files.folder: tower.whole for tower in self.text.towers}
+        return key_map(self.spellings, self.scheme, {DENOISER: self.empty_denoiser, **encoders})
 
-        config = self.denoiser_files.config
-        network: nn.Module = build_empty(
-            self.denoiser_files,
-            lambda: getattr(diffusers, config["_class_name"]).from_config(config, return_unused_kwargs=True)[0],
-        )
-        return network
+    @abstractmethod
+    def layout(self, with_text: bool) -> Layout:
+        """What a single file of this model holds. It may leave out the text encoders unless `with_text`."""
+
+    @property
+    def native_resolution(self) -> int:
+        """As the model's own VAE states it, if it has one."""
+        has_own = "vae/config.json" in self.located.repository.files
+        vae = Component(self.located.repository, "vae") if has_own else self.located.vae
+        return int(vae.config.get("sample_size", 1024))
+
+    def empty_denoiser(self) -> nn.Module:
+        return build_stock(self.denoiser_files.config, self.denoiser_files)
 
     def load_denoiser(self, placement: Placement) -> Denoiser:
         return self.denoiser_class(fill(self.empty_denoiser(), self.denoiser_files, placement))

@@ -1,6 +1,6 @@
 """FLUX.1 dev and schnell: T5 for the tokens, CLIP-L for the pooled vector, and a flow transformer."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import ClassVar
 
 import torch
@@ -9,10 +9,47 @@ from torch.nn import functional
 from latentsmith.diffusion.flow import Flow
 from latentsmith.encoders.base import Conditioning
 from latentsmith.encoders.clip import ClipReading
+from latentsmith.families import bfl, ldm
 from latentsmith.families.autoencoder import Autoencoder
-from latentsmith.families.base import Configs, Denoiser, Family, Spec
+from latentsmith.families.base import Configs, Denoiser, Family, Layout, Release, Spec, pipeline_index
+from latentsmith.families.encoder_files import CLIP, T5
 from latentsmith.families.text import ClipTower, T5Tower, TextModel
-from latentsmith.lora.adapter import KeyMap
+from latentsmith.lora.keys import DENOISER, Spelling, Spellings
+
+INDEX = pipeline_index(
+    "FluxPipeline",
+    diffusers={
+        "transformer": "FluxTransformer2DModel",
+        "vae": "AutoencoderKL",
+        "scheduler": "FlowMatchEulerDiscreteScheduler",
+    },
+    transformers={
+        "text_encoder": "CLIPTextModel",
+        "tokenizer": "CLIPTokenizer",
+        "text_encoder_2": "T5EncoderModel",
+        "tokenizer_2": "T5TokenizerFast",
+    },
+)
+TRANSFORMER = {"_class_name": "FluxTransformer2DModel", "in_channels": 64}  # The class's other defaults are FLUX.1's.
+VAE = {"scaling_factor": 0.3611, "shift_factor": 0.1159, "sample_size": 1024}
+COMFY_ENCODERS = {
+    "text_encoder": "text_encoders.clip_l.transformer.",
+    "text_encoder_2": "text_encoders.t5xxl.transformer.",
+}
+SPELLINGS = Spellings(
+    portable=Spelling({DENOISER: "transformer."}, "A and B", is_foreign=False),
+    # Under this prefix, diffusers converts down and up, and loads nothing of A and B.
+    comfy=Spelling(
+        COMFY_ENCODERS | {DENOISER: "diffusion_model.", "text_encoder": COMFY_ENCODERS["text_encoder"] + "text_model."},
+        "down and up",
+        is_foreign=True,
+    ),
+    kohya=Spelling(
+        {DENOISER: "lora_unet.", "text_encoder": "lora_te1.text_model.", "text_encoder_2": "lora_te3."},
+        "kohya",
+        is_foreign=True,
+    ),
+)
 
 
 def pack(latents: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -40,6 +77,15 @@ class Flux1Denoiser(Denoiser):
         ).sample
         return unpack(prediction, latents.shape).float()
 
+    def probe(self, generator: torch.Generator) -> torch.Tensor:
+        config, draw = self.network.config, partial(torch.randn, generator=generator)
+        conditioning = {
+            "hidden": draw(1, 8, config.joint_attention_dim),
+            "pooled": draw(1, config.pooled_projection_dim),
+        }
+        conditioning |= {"guidance": torch.tensor([4.0])} if config.guidance_embeds else {}
+        return self.forward(draw(1, config.in_channels // 4, 8, 8), torch.tensor([0.5]), conditioning)
+
 
 class Flux1(Family):
     name = "flux1"
@@ -48,7 +94,16 @@ class Flux1(Family):
         "flux1-schnell": "black-forest-labs/FLUX.1-schnell",
     }
     denoiser_class = Flux1Denoiser
-    lora_keys = KeyMap("transformer", saves_kohya=False)
+    denoiser_folder, scheme, spellings = "transformer", bfl.FLUX1, SPELLINGS
+    releases = (
+        Release("flux1-dev", TRANSFORMER | {"guidance_embeds": True}, INDEX, bfl.SHIFTED_SCHEDULE, VAE),
+        Release("flux1-schnell", TRANSFORMER, INDEX, bfl.PLAIN_SCHEDULE, VAE),
+    )
+    lora_tags: ClassVar = {
+        "ss_network_module": "networks.lora_flux",
+        "ss_base_model_version": "flux1",
+        "modelspec.architecture": "flux-1-dev/lora",
+    }
     lora_targets = r"(single_)?transformer_blocks\..*"
     packing = 2
 
@@ -62,10 +117,21 @@ class Flux1(Family):
         return bool(self.denoiser_files.config.get("guidance_embeds"))
 
     def _spec(self) -> Spec:
-        resolution = self.component("vae").config.get("sample_size", 1024)
+        resolution = self.native_resolution
         if self._is_dev:
             return Spec(resolution, steps=28, guidance=3.5, guided="as input")
         return Spec(resolution, steps=4, guidance=1.0, guided="never", trains_better_as="flux1-dev")
+
+    def layout(self, with_text: bool) -> Layout:
+        """The transformer alone, as it was released, or else ComfyUI's checkpoint of every part."""
+        if not with_text:
+            return {"transformer": ("", bfl.FLUX1)}
+        return {
+            "transformer": ("model.diffusion_model.", bfl.FLUX1),
+            "vae": ("vae.", ldm.VAE),
+            "text_encoder": (COMFY_ENCODERS["text_encoder"], CLIP),
+            "text_encoder_2": (COMFY_ENCODERS["text_encoder_2"], T5),
+        }
 
     @cached_property
     def text(self) -> TextModel:

@@ -1,6 +1,6 @@
 """FLUX.2: three layers of a language model (Qwen3 for klein, Mistral for dev), and a flow transformer."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import ClassVar
 
 import torch
@@ -10,11 +10,13 @@ from torch.nn import functional
 from latentsmith.diffusion.flow import Flow
 from latentsmith.encoders.base import Conditioning
 from latentsmith.encoders.language_model import Reading
+from latentsmith.families import bfl
 from latentsmith.families.autoencoder import Autoencoder
-from latentsmith.families.base import Configs, Denoiser, Family, Spec
+from latentsmith.families.base import Configs, Denoiser, Family, Layout, Release, Spec, pipeline_index
 from latentsmith.families.flux_layers import use_lean_layers
 from latentsmith.families.text import LanguageTower, TextModel
-from latentsmith.lora.adapter import KeyMap
+from latentsmith.lora.keys import DENOISER, Spelling, Spellings
+from latentsmith.weights.single_file import Config
 
 KLEIN_READING = Reading(
     template="<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
@@ -30,43 +32,40 @@ DEV_READING = Reading(
     padding="left",
     removes="[IMG]",
 )
-BFL_TOP_LEVEL = {
-    "x_embedder": "img_in",
-    "context_embedder": "txt_in",
-    "proj_out": "final_layer.linear",
-    **{
-        f"{stream}.linear": f"{stream}.lin"
-        for stream in ("double_stream_modulation_img", "double_stream_modulation_txt", "single_stream_modulation")
-    },
-    **{
-        f"time_guidance_embed.{ours}_embedder.linear_{number}": f"{theirs}_in.{layer}_layer"
-        for ours, theirs in (("timestep", "time"), ("guidance", "guidance"))
-        for number, layer in ((1, "in"), (2, "out"))
-    },
-}
-# Black Forest Labs' names for the modules of each kind of block, which ai-toolkit and kohya files use.
-BFL_BLOCKS = {
-    "transformer_blocks": (
-        "double_blocks",
-        dict.fromkeys(("attn.to_q", "attn.to_k", "attn.to_v"), "img_attn.qkv")
-        | dict.fromkeys(("attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"), "txt_attn.qkv")
-        | {"attn.to_out.0": "img_attn.proj", "ff.linear_in": "img_mlp.0", "ff.linear_out": "img_mlp.2"}
-        | {
-            "attn.to_add_out": "txt_attn.proj",
-            "ff_context.linear_in": "txt_mlp.0",
-            "ff_context.linear_out": "txt_mlp.2",
-        },
+SPELLINGS = Spellings(
+    portable=Spelling({DENOISER: "transformer."}, "A and B", is_foreign=False),
+    # Under this prefix, diffusers converts A and B, loads nothing of down and up, and fails on an alpha.
+    comfy=Spelling(
+        {DENOISER: "diffusion_model.", "text_encoder": "text_encoders.transformer.model."}, "A and B", is_foreign=True
     ),
-    "single_transformer_blocks": ("single_blocks", {"attn.to_qkv_mlp_proj": "linear1", "attn.to_out": "linear2"}),
+    kohya=Spelling({DENOISER: "lora_unet.", "text_encoder": "lora_te."}, "kohya", is_foreign=True),
+)
+PARTS = {
+    "transformer": "Flux2Transformer2DModel",
+    "vae": "AutoencoderKLFlux2",
+    "scheduler": "FlowMatchEulerDiscreteScheduler",
 }
+KLEIN_INDEX = pipeline_index(
+    "Flux2KleinPipeline",
+    diffusers=PARTS,
+    transformers={"text_encoder": "Qwen3ForCausalLM", "tokenizer": "Qwen2TokenizerFast"},
+)
+DEV_INDEX = pipeline_index(
+    "Flux2Pipeline",
+    diffusers=PARTS,
+    transformers={"text_encoder": "Mistral3ForConditionalGeneration", "tokenizer": "PixtralProcessor"},
+)
 
 
-def bfl_name(path: str) -> str | None:
-    blocks, _, rest = path.partition(".")
-    if blocks not in BFL_BLOCKS:
-        return BFL_TOP_LEVEL.get(path)
-    (index, _, module), (their_blocks, modules) = rest.partition("."), BFL_BLOCKS[blocks]
-    return f"{their_blocks}.{index}.{modules[module]}"
+def _release(alias: str, index: Config, heads: int, double: int, single: int, text: int) -> Release:
+    sizes = {
+        "num_attention_heads": heads,
+        "num_layers": double,
+        "num_single_layers": single,
+        "joint_attention_dim": text,
+    }
+    kind = {"_class_name": "Flux2Transformer2DModel", "in_channels": 128, "guidance_embeds": index is DEV_INDEX}
+    return Release(alias, kind | sizes, index, bfl.SHIFTED_SCHEDULE, {"sample_size": 1024})
 
 
 def empirical_mu(tokens: int, steps: int) -> float:
@@ -100,10 +99,17 @@ class Flux2Denoiser(Denoiser):
         ).sample
         return torch.unflatten(prediction[:, : height * width].transpose(1, 2), 2, (height, width)).float()
 
+    def probe(self, generator: torch.Generator) -> torch.Tensor:
+        config, draw = self.network.config, partial(torch.randn, generator=generator)
+        conditioning = {"hidden": draw(1, 8, config.joint_attention_dim)}
+        conditioning |= {"guidance": torch.tensor([4.0])} if config.guidance_embeds else {}
+        return self.forward(draw(1, config.in_channels, 4, 4), torch.tensor([0.5]), conditioning)
+
 
 class Flux2(Family):
     denoiser_class = Flux2Denoiser
-    lora_keys = KeyMap("transformer", saves_kohya=False, foreign_names=bfl_name)
+    denoiser_folder, scheme, spellings = "transformer", bfl.FLUX2, SPELLINGS
+    lora_tags: ClassVar = {"ss_network_module": "networks.lora_flux_2", "ss_base_model_version": "flux2"}
     lora_targets = r"(single_)?transformer_blocks\..*"
     takes_references = True
     language_model: ClassVar[str]
@@ -114,9 +120,8 @@ class Flux2(Family):
         is_flux2 = configs.get("transformer", {}).get("_class_name") == "Flux2Transformer2DModel"
         return is_flux2 and configs.get("text_encoder", {}).get("model_type") == cls.language_model
 
-    @property
-    def resolution(self) -> int:
-        return int(self.component("vae").config.get("sample_size", 1024))
+    def layout(self, with_text: bool) -> Layout:
+        return {"transformer": ("", bfl.FLUX2)}  # diffusers fails on any prefix.
 
     @cached_property
     def text(self) -> TextModel:
@@ -147,18 +152,24 @@ class Flux2Klein(Flux2):
         "klein-9b-distilled": "black-forest-labs/FLUX.2-klein-9B",
     }
     language_model, reading = "qwen3", KLEIN_READING
+    # A distilled model has its base's shapes, so a single file is taken for the base.
+    releases = (
+        _release("klein-4b", KLEIN_INDEX, heads=24, double=5, single=20, text=7680),
+        _release("klein-9b", KLEIN_INDEX, heads=32, double=8, single=24, text=12288),
+    )
 
     def _spec(self) -> Spec:
         if not self.pipeline_config.get("is_distilled"):
-            return Spec(self.resolution, steps=50, guidance=4.0)
+            return Spec(self.native_resolution, steps=50, guidance=4.0)
         base = "the base model of the same size (klein-4b or klein-9b)"
-        return Spec(self.resolution, steps=4, guidance=1.0, guided="never", trains_better_as=base)
+        return Spec(self.native_resolution, steps=4, guidance=1.0, guided="never", trains_better_as=base)
 
 
 class Flux2Dev(Flux2):
     name = "flux2-dev"
     aliases: ClassVar = {"flux2-dev": "black-forest-labs/FLUX.2-dev"}
     language_model, reading = "mistral3", DEV_READING
+    releases = (_release("flux2-dev", DEV_INDEX, heads=48, double=8, single=48, text=15360),)
 
     def _spec(self) -> Spec:
-        return Spec(self.resolution, steps=50, guidance=4.0, guided="as input")
+        return Spec(self.native_resolution, steps=50, guidance=4.0, guided="as input")

@@ -6,14 +6,22 @@ from typing import ClassVar
 import torch
 
 from latentsmith.encoders.clip import ClipReading
-from latentsmith.families.base import Configs, Spec
+from latentsmith.families.base import Configs, Release, Spec, pipeline_index
 from latentsmith.families.text import ClipTower, TextModel
-from latentsmith.families.unet import UNetFamily, unet_inputs
+from latentsmith.families.unet import NO_CHECKER, SD15_TEXT, SD15_UNET, SD15_VAE, UNET_PARTS, UNetFamily, unet_inputs
+
+INDEX = pipeline_index(
+    "LatentConsistencyModelPipeline", diffusers=UNET_PARTS | {"scheduler": "LCMScheduler"}, transformers=SD15_TEXT
+)
+UNET = SD15_UNET | {"time_cond_proj_dim": 256, "sample_size": 96}
+SCHEDULE = {"_class_name": "LCMScheduler", "beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
+SCHEDULE |= {"clip_sample": False, "set_alpha_to_one": True, "steps_offset": 1, "timestep_spacing": "leading"}
 
 
 class LatentConsistency(UNetFamily):
     name = "lcm"
     aliases: ClassVar = {"lcm": "SimianLuo/LCM_Dreamshaper_v7"}
+    releases = (Release("lcm", UNET, INDEX | NO_CHECKER, SCHEDULE, SD15_VAE),)
 
     @classmethod
     def recognises(cls, configs: Configs) -> bool:

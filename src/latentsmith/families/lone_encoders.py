@@ -31,7 +31,7 @@ class AnyLanguageTower(LanguageTower):
     def width(self) -> int:
         return int(text_config(self.files.config).hidden_size)
 
-    def _rename(self, key: str) -> str | None:
+    def rename(self, key: str) -> str | None:
         return key
 
     def load(self, placement: Placement) -> TextEncoder:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from latentsmith.errors import LatentsmithError
 from latentsmith.families import lone_encoders
+from latentsmith.families.assembling import Assembler
 from latentsmith.families.base import Family
 from latentsmith.families.flux1 import Flux1
 from latentsmith.families.flux2 import Flux2Dev, Flux2Klein
@@ -13,7 +14,8 @@ from latentsmith.families.sdxl import StableDiffusionXL
 from latentsmith.families.text import TextModel
 from latentsmith.runtime.files import PathLike
 from latentsmith.weights.component import Component
-from latentsmith.weights.locating import Located, Locator
+from latentsmith.weights.locating import Found, Locator
+from latentsmith.weights.single_file import WeightFile
 
 FAMILIES: tuple[type[Family], ...] = (
     Flux2Klein,
@@ -35,24 +37,36 @@ def open_model(
     text_encoder: Sequence[PathLike] = (),
     model_yaml: PathLike | None = None,
 ) -> Family:
-    """Open an alias, a Hub id, a URL, a diffusers folder or a run folder. Only configs are read."""
-    located = Locator(ALIASES, downloads).locate(model, vae, text_encoder, model_yaml)
-    if _is_lone(located):
+    """Open an alias, a Hub id, a URL, a diffusers folder, a single file or a run folder. Only configs are read."""
+    locator = Locator(ALIASES, downloads)
+    found = locator.locate(model, vae, text_encoder, model_yaml)
+    if _is_lone(found):
         raise LatentsmithError(
-            f"{located.repository.name} is one network, not a whole model with a model_index.json. "
+            f"{found.repository.name} is one network, not a whole model with a model_index.json. "
             "A text encoder by itself serves `latentsmith embed`."
         )
-    return _family(located)
+    return _family(found, locator)
 
 
 def open_text_model(
-    model: PathLike, layers: Sequence[int] | None = None, pooling: str | None = None, length: int | None = None
+    model: PathLike,
+    layers: Sequence[int] | None = None,
+    pooling: str | None = None,
+    length: int | None = None,
+    *,
+    text_encoder: Sequence[PathLike] = (),
+    model_yaml: PathLike | None = None,
 ) -> TextModel:
     """The text side of any model, or a text encoder by itself."""
-    located = Locator(ALIASES).locate(model)
-    if _is_lone(located):
-        return lone_encoders.lone_text_model(Component(located.repository, ""), layers, pooling, length)
-    family = _family(located)
+    locator = Locator(ALIASES)
+    found = locator.locate(model, None, text_encoder, model_yaml)
+    if _is_lone(found):
+        if found.text_encoders or found.model_yaml:
+            raise LatentsmithError(
+                f"{model} is a text encoder itself, so --text-encoder and --model-yaml do not apply."
+            )
+        return lone_encoders.lone_text_model(Component(found.repository, ""), layers, pooling, length)
+    family = _family(found, locator)
     if layers or pooling or length:
         raise LatentsmithError(
             f"{family.name} reads text in one way, so --layers, --pooling and --length do not apply."
@@ -60,14 +74,19 @@ def open_text_model(
     return family.text
 
 
-def _is_lone(located: Located) -> bool:
-    return "config.json" in located.repository.files and "model_index.json" not in located.repository.files
+def _is_lone(found: Found) -> bool:
+    return "config.json" in found.repository.files and "model_index.json" not in found.repository.files
 
 
-def _family(located: Located) -> Family:
+def _family(found: Found, locator: Locator) -> Family:
+    assembler = Assembler(found, FAMILIES, locator.open)
+    if isinstance(found.repository, WeightFile):
+        kind, located = assembler.single_file(found.repository)
+        return kind(located)
+    located = assembler.folder()
     index = located.repository.read_json("model_index.json")
     folders = [folder for folder in NETWORK_FOLDERS if any(index.get(folder) or ())]
-    configs = {folder: Component(located.repository, folder).config for folder in folders}
+    configs = {folder: located.component(folder).config for folder in folders}
     for family in FAMILIES:
         if family.recognises(configs):
             return family(located)

@@ -8,9 +8,22 @@ import torch
 
 from latentsmith.diffusion.ddpm import Ddpm
 from latentsmith.encoders.clip import ClipReading
-from latentsmith.families.base import Configs, Spec
+from latentsmith.families.base import Configs, Release, Spec, pipeline_index
 from latentsmith.families.text import ClipTower, TextModel
-from latentsmith.families.unet import UNetFamily, unet_inputs
+from latentsmith.families.unet import (
+    NO_CHECKER,
+    SD15_TEXT,
+    SD15_UNET,
+    SD15_VAE,
+    SD_SCHEDULE,
+    UNET_PARTS,
+    UNetFamily,
+    unet_inputs,
+)
+
+INDEX = pipeline_index(
+    "StableDiffusionPipeline", diffusers=UNET_PARTS | {"scheduler": "PNDMScheduler"}, transformers=SD15_TEXT
+)
 
 
 class StableDiffusion(UNetFamily):
@@ -19,6 +32,9 @@ class StableDiffusion(UNetFamily):
         "sd15": "stable-diffusion-v1-5/stable-diffusion-v1-5",
         "starter": str(Path(__file__).parents[1] / "starter"),
     }
+    releases = (
+        Release("sd15", SD15_UNET, INDEX | NO_CHECKER, SD_SCHEDULE | {"_class_name": "PNDMScheduler"}, SD15_VAE),
+    )
 
     @classmethod
     def recognises(cls, configs: Configs) -> bool:

@@ -7,11 +7,50 @@ import torch
 
 from latentsmith.encoders.base import Conditioning
 from latentsmith.encoders.clip import ClipReading
-from latentsmith.families.base import Configs, Origin, Spec
+from latentsmith.families.base import Configs, Layout, Origin, Release, Spec, pipeline_index
+from latentsmith.families.encoder_files import CLIP, OPEN_CLIP
 from latentsmith.families.text import ClipTower, TextModel
-from latentsmith.families.unet import UNetFamily, unet_inputs
+from latentsmith.families.unet import SD15_TEXT, SD_SCHEDULE, UNET_PARTS, UNetFamily, unet_inputs
+from latentsmith.lora.keys import DENOISER, Spelling, Spellings
 
 AESTHETIC_SCORE, NEGATIVE_AESTHETIC_SCORE = 6.0, 2.5  # diffusers' defaults for the refiner.
+
+PARTS = UNET_PARTS | {"scheduler": "EulerDiscreteScheduler"}
+BIG_G = {"text_encoder_2": "CLIPTextModelWithProjection", "tokenizer_2": "CLIPTokenizer"}
+SCHEDULE = SD_SCHEDULE | {"_class_name": "EulerDiscreteScheduler", "timestep_spacing": "leading"}
+VAE = {"scaling_factor": 0.13025, "sample_size": 1024}
+UNET = {"_class_name": "UNet2DConditionModel", "in_channels": 4, "sample_size": 128, "use_linear_projection": True}
+UNET |= {"addition_embed_type": "text_time", "addition_time_embed_dim": 256}
+PLAIN_DOWN, DOWN, PLAIN_UP, UP = "DownBlock2D", "CrossAttnDownBlock2D", "UpBlock2D", "CrossAttnUpBlock2D"
+BASE = Release(
+    "sdxl",
+    UNET
+    | {"block_out_channels": [320, 640, 1280], "transformer_layers_per_block": [1, 2, 10]}
+    | {"down_block_types": [PLAIN_DOWN, DOWN, DOWN], "up_block_types": [UP, UP, PLAIN_UP]}
+    | {"cross_attention_dim": 2048, "projection_class_embeddings_input_dim": 2816, "attention_head_dim": [5, 10, 20]},
+    pipeline_index("StableDiffusionXLPipeline", diffusers=PARTS, transformers=SD15_TEXT | BIG_G),
+    SCHEDULE,
+    VAE,
+)
+REFINER = Release(
+    "sdxl-refiner",
+    UNET
+    | {"block_out_channels": [384, 768, 1536, 1536], "transformer_layers_per_block": 4}
+    | {"down_block_types": [PLAIN_DOWN, DOWN, DOWN, PLAIN_DOWN], "up_block_types": [PLAIN_UP, UP, UP, PLAIN_UP]}
+    | {
+        "cross_attention_dim": 1280,
+        "projection_class_embeddings_input_dim": 2560,
+        "attention_head_dim": [6, 12, 24, 24],
+    },
+    pipeline_index("StableDiffusionXLImg2ImgPipeline", diffusers=PARTS, transformers=BIG_G)
+    | {"text_encoder": [None, None], "tokenizer": [None, None]}
+    | {"requires_aesthetics_score": True, "force_zeros_for_empty_prompt": False},
+    SCHEDULE,
+    VAE,
+)
+PREFIXES = {DENOISER: "lora_unet.", "text_encoder": "lora_te1.text_model.", "text_encoder_2": "lora_te2.text_model."}
+KOHYA = Spelling(PREFIXES, "kohya", is_foreign=True)
+WITH_DIFFUSERS_BLOCKS = KOHYA._replace(is_foreign=False)
 
 
 class StableDiffusionXL(UNetFamily):
@@ -19,6 +58,13 @@ class StableDiffusionXL(UNetFamily):
     aliases: ClassVar = {
         "sdxl": "stabilityai/stable-diffusion-xl-base-1.0",
         "sdxl-refiner": "stabilityai/stable-diffusion-xl-refiner-1.0",
+    }
+    releases = (BASE, REFINER)
+    spellings = Spellings(portable=WITH_DIFFUSERS_BLOCKS, comfy=KOHYA, kohya=KOHYA)
+    lora_tags: ClassVar = {
+        "ss_network_module": "networks.lora",
+        "ss_base_model_version": "sdxl_base_v1-0",
+        "modelspec.architecture": "stable-diffusion-xl-v1-base/lora",
     }
 
     @classmethod
@@ -37,6 +83,14 @@ class StableDiffusionXL(UNetFamily):
         }
         present = [folder for folder in readings if any(self.pipeline_config.get(folder) or ())]
         return TextModel([ClipTower(self.component(folder), readings[folder]) for folder in present], torch.float16)
+
+    def layout(self, with_text: bool) -> Layout:
+        layout = super().layout(with_text)
+        del layout["text_encoder"]
+        for number, tower in enumerate(self.text.towers):
+            holder, scheme = ("transformer", CLIP) if tower.files.folder == "text_encoder" else ("model", OPEN_CLIP)
+            layout[tower.files.folder] = (f"conditioner.embedders.{number}.{holder}.", scheme)
+        return layout
 
     def settings_conditioning(
         self, size: tuple[int, int], guidance: float, is_negative: bool, origin: Origin | None = None

@@ -1,10 +1,11 @@
 """A model's text side, described without weights: one tower for each of its text encoders."""
 
 import math
+import re
 import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
@@ -13,10 +14,10 @@ from torch import nn
 from latentsmith.encoders import t5
 from latentsmith.encoders.base import JoinedEncoder, TextEncoder
 from latentsmith.encoders.clip import ClipEncoder, ClipReading
-from latentsmith.encoders.language_model import LanguageModelEncoder, Reading, opening_tokens
+from latentsmith.encoders.language_model import WRAPPERS, LanguageModelEncoder, Reading, opening_tokens
 from latentsmith.encoders.left_padded import LeftPaddedEncoder, real_tokens
 from latentsmith.runtime.devices import Placement
-from latentsmith.weights.component import Component
+from latentsmith.weights.component import Component, tokenizer_folder
 from latentsmith.weights.loading import build_empty, fill, load_tokenizer
 
 Shapes = dict[str, tuple[int, ...]]
@@ -28,7 +29,7 @@ class Tower(ABC):
 
     @property
     def tokenizer_files(self) -> Component:
-        return Component(self.files.repository, self.files.folder.replace("text_encoder", "tokenizer"))
+        return self.files.tokenizer or Component(self.files.repository, tokenizer_folder(self.files.folder))
 
     @property
     @abstractmethod
@@ -39,28 +40,32 @@ class Tower(ABC):
     def _build(self) -> nn.Module: ...
 
     @abstractmethod
-    def _rename(self, key: str) -> str | None: ...
+    def rename(self, key: str) -> str | None: ...
 
     @abstractmethod
     def _wrap(self, network: nn.Module, tokenizer: Any) -> TextEncoder: ...
 
     def recipe(self) -> dict[str, Any]:
         return {
-            "encoder": self.files.identity(lambda key: self._rename(key) is not None),
+            "encoder": self.files.identity(lambda key: self.rename(key) is not None),
             "tokenizer": self.tokenizer_files.tokenizer_identity(),
             "shapes": self.shapes,
         }
 
     def module_of(self, path: str) -> str:
-        """The network's path for a module on disk, or nothing if it is not loaded."""
-        return (self._rename(f"{path}.weight") or "").removesuffix(".weight")
+        """The whole network's path for a module on disk."""
+        return path
+
+    def whole(self) -> nn.Module:
+        """Without weights, and with the layers that are never loaded, which a LoRA may adapt all the same."""
+        return self.empty()
 
     def empty(self) -> nn.Module:
         return build_empty(self.files, self._build)
 
     def load(self, placement: Placement) -> TextEncoder:
         tokenizer = load_tokenizer(self.tokenizer_files)
-        return self._wrap(fill(self.empty(), self.files, placement, self._rename), tokenizer)
+        return self._wrap(fill(self.empty(), self.files, placement, self.rename), tokenizer)
 
     def stored_values(self, captions: Sequence[str]) -> float:
         """How many numbers the store keeps for a caption like these."""
@@ -88,8 +93,14 @@ class ClipTower(Tower):
     def _build(self) -> nn.Module:
         return self.reading.build_network(self.files.config)
 
-    def _rename(self, key: str) -> str | None:
+    def rename(self, key: str) -> str | None:
         return self.reading.rename(key, self.files.config)
+
+    def module_of(self, path: str) -> str:
+        return path if self.reading.pooled == "projected" else path.removeprefix("text_model.")
+
+    def whole(self) -> nn.Module:
+        return replace(self, reading=replace(self.reading, hidden="last")).empty()
 
     def _wrap(self, network: nn.Module, tokenizer: Any) -> TextEncoder:
         return ClipEncoder(network, tokenizer, self.length, self.reading)
@@ -106,7 +117,7 @@ class T5Tower(Tower):
     def _build(self) -> nn.Module:
         return t5.build_network(self.files.config)
 
-    def _rename(self, key: str) -> str | None:
+    def rename(self, key: str) -> str | None:
         return t5.rename(key)
 
     def _wrap(self, network: nn.Module, tokenizer: Any) -> TextEncoder:
@@ -138,8 +149,15 @@ class LanguageTower(Tower):
     def _build(self) -> nn.Module:
         return self.reading.build_network(self.files.config)
 
-    def _rename(self, key: str) -> str | None:
+    def rename(self, key: str) -> str | None:
         return self.reading.rename(key, self.files.config)
+
+    def module_of(self, path: str) -> str:
+        return re.sub(f"^{WRAPPERS}", "", path)
+
+    def whole(self) -> nn.Module:
+        depth = self.files.config.get("text_config", self.files.config)["num_hidden_layers"]
+        return replace(self, reading=replace(self.reading, layers=(depth,))).empty()
 
     def _wrap(self, network: nn.Module, tokenizer: Any) -> TextEncoder:
         kind = LeftPaddedEncoder if self.reading.padding == "left" else LanguageModelEncoder

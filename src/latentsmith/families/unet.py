@@ -1,16 +1,28 @@
 """What the UNet families share: the denoiser, the VAE and the noise schedule."""
 
 import math
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, ClassVar
 
 import torch
 
 from latentsmith.diffusion.ddpm import Ddpm
 from latentsmith.encoders.base import Conditioning
+from latentsmith.families import ldm
 from latentsmith.families.autoencoder import Autoencoder
-from latentsmith.families.base import Configs, Denoiser, Family
-from latentsmith.lora.adapter import KeyMap
+from latentsmith.families.base import Configs, Denoiser, Family, Layout
+from latentsmith.families.encoder_files import CLIP
+from latentsmith.lora.keys import DENOISER, Spelling, Spellings
+
+SD_SCHEDULE = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012, "steps_offset": 1}
+SD_SCHEDULE |= {"clip_sample": False, "set_alpha_to_one": False, "skip_prk_steps": True}
+SD15_UNET = {"_class_name": "UNet2DConditionModel", "in_channels": 4, "cross_attention_dim": 768, "sample_size": 64}
+SD15_VAE = {"scaling_factor": 0.18215, "sample_size": 512}
+SD15_TEXT = {"text_encoder": "CLIPTextModel", "tokenizer": "CLIPTokenizer"}
+UNET_PARTS = {"unet": "UNet2DConditionModel", "vae": "AutoencoderKL"}
+NO_CHECKER = {"safety_checker": [None, None], "feature_extractor": [None, None], "requires_safety_checker": False}
+# ComfyUI does not know diffusers' spelling for UNets, and both programs know this one.
+KOHYA = Spelling({DENOISER: "lora_unet.", "text_encoder": "lora_te.text_model."}, "kohya", is_foreign=False)
 
 
 class UNetDenoiser(Denoiser):
@@ -28,6 +40,15 @@ class UNetDenoiser(Denoiser):
         hidden = conditioning["hidden"].to(self.dtype)
         prediction: torch.Tensor = self.network(latents.to(self.dtype), time, hidden, **extras).sample
         return prediction.float()
+
+    def probe(self, generator: torch.Generator) -> torch.Tensor:
+        config, draw = self.network.config, partial(torch.randn, generator=generator)
+        conditioning = {"hidden": draw(1, 8, config.cross_attention_dim), "guidance": torch.tensor([4.0])}
+        if config.addition_embed_type:  # It reads these two as one vector, so where they are divided is immaterial.
+            pooled = config.projection_class_embeddings_input_dim - config.addition_time_embed_dim
+            conditioning |= {"pooled": draw(1, pooled), "time_ids": torch.tensor([[512.0]])}
+        side = 2 ** len(config.block_out_channels)
+        return self.forward(draw(1, config.in_channels, side, side), torch.tensor([500.0]), conditioning)
 
 
 def _guidance_embedding(guidance: torch.Tensor, width: int) -> torch.Tensor:
@@ -49,9 +70,22 @@ def unet_inputs(configs: Configs) -> set[str] | None:
 
 class UNetFamily(Family):
     denoiser_class = UNetDenoiser
-    lora_keys = KeyMap("unet", saves_kohya=True)  # ComfyUI does not know diffusers' spelling for UNets.
+    denoiser_folder, scheme = "unet", ldm.UNET
+    spellings = Spellings(KOHYA, KOHYA, KOHYA)
+    lora_tags: ClassVar = {
+        "ss_network_module": "networks.lora",
+        "ss_base_model_version": "sd_v1",
+        "modelspec.architecture": "stable-diffusion-v1/lora",
+    }
     lora_targets = r".*\.attentions\..*"  # Every linear and 1×1 layer of the transformer blocks, as kohya adapts.
     convolution_targets = r".*\.(resnets|downsamplers|upsamplers)\.\d+\.conv.*"
+
+    def layout(self, with_text: bool) -> Layout:
+        return {
+            "unet": ("model.diffusion_model.", ldm.UNET),
+            "vae": ("first_stage_model.", ldm.VAE),
+            "text_encoder": ("cond_stage_model.transformer.", CLIP),
+        }
 
     @property
     def resolution(self) -> int:

@@ -1,7 +1,6 @@
 """An adapter's weights, and applying them to a network."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,20 +16,6 @@ class Factors(NamedTuple):
 
 
 Adapter = dict[str, Factors]  # By the path of the module within its network.
-
-
-@dataclass(frozen=True)
-class KeyMap:
-    """How one family's LoRA files name things.
-
-    `prefix` is the denoiser's folder in diffusers, `saves_kohya` picks the spelling that is written, and
-    `foreign_names` gives, for a module path, other programs' name for it. Modules that share one were fused there,
-    in the order of the network's own modules.
-    """
-
-    prefix: str
-    saves_kohya: bool
-    foreign_names: Callable[[str], str | None] = lambda path: None
 
 
 def adaptable(network: nn.Module) -> dict[str, nn.Linear | nn.Conv2d]:

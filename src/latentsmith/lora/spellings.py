@@ -1,117 +1,173 @@
-"""LoRA files: reading the spellings that people have, and writing one that ComfyUI and diffusers both load."""
+"""LoRA files: reading the spellings that people have, and writing the ones that other programs load."""
 
-import json
 import math
 import re
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from latentsmith.errors import LatentsmithError, some
-from latentsmith.lora.adapter import Adapter, Factors, KeyMap, adaptable
-from latentsmith.runtime.devices import all_finite
-from latentsmith.runtime.tensor_files import read_tensors, write_tensors
+from latentsmith.lora.adapter import Adapter, Factors, adaptable
+from latentsmith.lora.factors import read_factors
+from latentsmith.lora.keys import DENOISER, KeyMap, Sizes, Spelling
+from latentsmith.runtime.progress import note
+from latentsmith.runtime.stored import open_stored
+from latentsmith.runtime.tensor_files import write_tensors
 
-KEY = re.compile(
-    r"(.+?)[._](?:(?:lora_A|lora[._]down)(?:\.default)?\.(?P<down>weight)|(?:lora_B|lora[._]up)(?:\.default)?\.(?P<up>weight)|(?P<alpha>alpha))"
-)
-PREFIXES = {  # With dots already turned to underscores.
-    "text_encoder_2": r"(?:lora_te[23]|text_encoder_2)_(?:text_model_)?",
-    "text_encoder": r"(?:lora_te1?|text_encoder)_(?:text_model_)?",
-    "denoiser": r"(?:lora_unet_|lora_transformer_|base_model_model_|diffusion_model_|unet_|transformer_(?!blocks))?",
+# All these patterns are for names whose dots have been turned to underscores.
+WRAPPERS = r"(?:text_model_|(?:model_)?(?:language_model_)?(?:model_)?)"
+PREFIXES = {
+    "text_encoder_2": rf"(?:lora_te[23]|text_encoder_2|text_encoders_(?:clip_g|t5xxl)_transformer)_{WRAPPERS}",
+    "text_encoder": rf"(?:lora_te1?|text_encoder|text_encoders_(?:\w+?_)?transformer)_{WRAPPERS}",
+    DENOISER: r"(?:lora_unet_|lora_transformer_|lycoris_|unet_|transformer_(?!blocks))?"
+    r"(?:base_model_model_)?(?:(?:model_)?diffusion_model_)?",
 }
-OTHER_KINDS = {"lokr_": "LoKr", "hada_": "LoHa", "dora_scale": "DoRA", "magnitude_vector": "DoRA", "lora_mid": "Tucker"}
-
-
-def write_lora(path: Path, adapter: Adapter, keys: KeyMap, metadata: dict[str, str]) -> None:
-    """The scale is in the weights, and alpha is the rank: the one form that means the same in every program."""
-    tensors: dict[str, torch.Tensor] = {}
-    for module, (down, up) in adapter.items():
-        if keys.saves_kohya:
-            name = "lora_unet_" + _flat(module)
-            tensors |= {f"{name}.lora_down.weight": down, f"{name}.lora_up.weight": up}
-            tensors[f"{name}.alpha"] = torch.tensor(float(len(down)))
-        else:
-            tensors |= {f"{keys.prefix}.{module}.lora_A.weight": down, f"{keys.prefix}.{module}.lora_B.weight": up}
-    write_tensors(path, tensors, metadata)
+OLD_NAMES = {  # From when diffusers adapted attention processors, and not layers.
+    r"_processor_to_out$": "_to_out_0",
+    r"_processor_": "_",
+    r"(?<=self_attn_)to_(q|k|v|out)$": r"\1_proj",
+}
+NEVER_RUN = r"lm_head|visual_|vision_tower_|multi_modal_projector_"  # Parts of a language model's checkpoint.
 
 
 def read_lora(path: Path, networks: Mapping[str, nn.Module], keys: KeyMap) -> dict[str, Adapter]:
-    """The file's adapter for each of `networks`, which need no weights. Every key must meet a module that it fits."""
+    """The file's adapter for each of `networks`, which need no weights, less the layers that were cut from them."""
+    adapters = read_adapters(path, keys)
+    if unused := [role for role in adapters if role not in networks]:
+        note(f"{path} also adapts the {' and '.join(unused)}, and that part is not used here.")
     modules = {role: adaptable(network) for role, network in networks.items()}
-    # Underscored names are ambiguous by themselves, so they are looked up among the network's own.
-    targets: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for role in modules:
-        for module in modules[role]:
-            foreign = keys.foreign_names(module) if role == "denoiser" else None
-            for name in {module.removeprefix("text_model."), foreign or module}:
-                targets[role, _flat(name)].append(module)
-    adapters: dict[str, Adapter] = {role: {} for role in networks}
-    strangers = []
-    for name, (down, up) in _read_factors(path).items():
-        role, match = next((role, m) for role, prefix in PREFIXES.items() if (m := re.match(prefix, _flat(name))))
-        paths = targets.get((role, _flat(name)[match.end() :]), [])
-        shapes = [modules[role][module].weight.shape for module in paths]
-        rows = [shape[0] for shape in shapes]
-        fits = all(down[0].numel() == math.prod(shape[1:]) for shape in shapes) and up.numel() == sum(rows) * len(down)
-        if not paths or not fits:
-            strangers.append(name)
-            continue
-        for module, shape, part in zip(paths, shapes, up.flatten(1).split(rows), strict=True):
-            kernel = (1,) * (len(shape) - 2)
-            adapters[role][module] = Factors(down.reshape(-1, *shape[1:]), part.reshape(*part.shape, *kernel))
-    if strangers:
+    return {role: {p: f for p, f in adapters.get(role, {}).items() if p in modules[role]} for role in networks}
+
+
+def read_adapters(path: Path, keys: KeyMap) -> dict[str, Adapter]:
+    """For each whole network that the file adapts. Every key must meet a module that it fits."""
+    tensors, metadata = open_stored(path)
+    factors = read_factors(path, tensors, metadata)
+    sizes = {name: (len(up), down[0].numel()) for name, (down, up) in factors.items()}
+    targets = find_targets(sizes, keys)
+    if strangers := [name for name in factors if name not in targets or not fits(sizes[name], targets[name], keys)]:
+        hint = keys.suggest({name: size for name, size in sizes.items() if _split(name)[0] == DENOISER}, metadata)
         raise LatentsmithError(
             f"The LoRA {path} does not fit this model: there is no module of the right size for {some(strangers, 3)}. "
-            "Use it with the model that it was trained on."
+            f"{hint or 'Use it with the model that it was trained on.'}"
         )
+    adapters: dict[str, Adapter] = {}
+    for name, (role, modules, swaps_halves) in targets.items():
+        down, up = factors[name]
+        parts = _unstacked(down, _swapped(up) if swaps_halves else up, [keys.shapes(role)[each] for each in modules])
+        for module, part in zip(modules, parts, strict=True):
+            if part and adapters.setdefault(role, {}).setdefault(module, part) is not part:
+                raise LatentsmithError(f"The LoRA {path} adapts {module} twice, in two spellings. Keep one of them.")
     return adapters
+
+
+class Target(NamedTuple):
+    role: str
+    modules: list[str]
+    swaps_halves: bool = False
+
+
+def find_targets(sizes: Sizes, keys: KeyMap) -> dict[str, Target]:
+    """For those names that have one. Underscored names are ambiguous alone, so are looked up among the model's own."""
+    known: dict[str, dict[str, Target]] = {}
+    targets = {}
+    for name in sizes:
+        role, module = _split(name)
+        if role == "text_encoder" and role not in keys.builders:
+            role = "text_encoder_2"  # A model that has only the second may count it as its first.
+        if role not in known:
+            known[role] = _known_names(role, keys)
+        if module in known[role]:
+            targets[name] = known[role][module]
+        elif role != DENOISER and re.match(NEVER_RUN, module):
+            targets[name] = Target(role, [])
+    return targets
+
+
+def fits(size: tuple[int, int], target: Target, keys: KeyMap) -> bool:
+    shapes = [keys.shapes(target.role)[module] for module in target.modules]
+    return not shapes or size == (sum(shape[0] for shape in shapes), math.prod(shapes[0][1:]))
+
+
+def _known_names(role: str, keys: KeyMap) -> dict[str, Target]:
+    known = {_flat(path.removeprefix("text_model.")): Target(role, [path]) for path in keys.shapes(role)}
+    for name, modules in keys.stacks.items() if role == DENOISER else ():
+        known[_flat(name)] = Target(role, modules, keys.foreign[modules[0]].swaps_halves)
+    return known
+
+
+def _split(name: str) -> tuple[str, str]:
+    """A file's name for a module, as the role of its network and the rest."""
+    role, match = next((role, m) for role, prefix in PREFIXES.items() if (m := re.match(prefix, _flat(name))))
+    module = _flat(name)[match.end() :]
+    for old, new in OLD_NAMES.items():
+        module = re.sub(old, new, module)
+    return role, module
 
 
 def _flat(name: str) -> str:
     return name.replace(".", "_")
 
 
-def _read_factors(path: Path) -> dict[str, Factors]:
-    tensors, metadata = read_tensors(path)
-    parts: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
-    for key, tensor in tensors.items():
-        if kind := next((kind for mark, kind in OTHER_KINDS.items() if mark in key), None):
-            raise LatentsmithError(f"{path} is a {kind} adapter. Only plain LoRAs can be applied.")
-        if not (match := KEY.fullmatch(key)):
-            raise LatentsmithError(f"{path} is not a LoRA: it holds {key}.")
-        parts[match[1]][str(match.lastgroup)] = tensor.float()
-    if not parts:
-        raise LatentsmithError(f"{path} is not a LoRA: it is empty.")
-    settings, factors = _peft_settings(path, metadata), {}
-    for name, part in parts.items():
-        if not {"down", "up"} <= part.keys() or min(part["down"].ndim, part["up"].ndim) < 2 or not all_finite(part):
-            raise LatentsmithError(f"The LoRA {path} is damaged: {name} is incomplete, or is not finite.")
-        rank = len(part["down"])
-        scale = part["alpha"].item() / rank if "alpha" in part else _peft_scale(settings, name, rank)
-        factors[name] = Factors(part["down"], part["up"] * scale)
-    return factors
+def _swapped(up: torch.Tensor) -> torch.Tensor:
+    return torch.cat(up.chunk(2)[::-1])
 
 
-def _peft_settings(path: Path, metadata: dict[str, str]) -> dict[str, object]:
-    """diffusers keeps peft's settings in the header, under each network's prefix. peft keeps them in a file beside."""
-    beside = path.with_name("adapter_config.json")
-    try:
-        if path.name == "adapter_model.safetensors" and beside.exists():
-            return {f"base_model.model.{key}": value for key, value in json.loads(beside.read_bytes()).items()}
-        return dict(json.loads(metadata.get("lora_adapter_metadata", "{}")))
-    except (ValueError, TypeError, AttributeError) as error:
-        raise LatentsmithError(f"The adapter settings of {path} are not a JSON object.") from error
+def _unstacked(down: torch.Tensor, up: torch.Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Factors | None]:
+    """Each module's share of a stack. One that was made from separate adapters comes apart into those again."""
+    parts: list[Factors | None] = []
+    for shape, rows in zip(shapes, up.flatten(1).split([shape[0] for shape in shapes]) if shapes else (), strict=True):
+        used = rows.any(dim=0) if len(shapes) > 1 and up.any() else torch.ones(len(down), dtype=torch.bool)
+        own_up = rows[:, used].reshape(shape[0], int(used.sum()), *(1 for _ in shape[2:]))
+        parts.append(Factors(down[used].reshape(-1, *shape[1:]), own_up) if used.any() else None)
+    return parts
 
 
-def _peft_scale(settings: Mapping[str, object], name: str, rank: int) -> float:
-    prefix = "base_model.model" if name.startswith("base_model.model.") else name.partition(".")[0]
-    if (alpha := settings.get(f"{prefix}.lora_alpha")) is None:
-        return 1.0
-    if isinstance(patterns := settings.get(f"{prefix}.alpha_pattern"), dict):
-        module = name.removeprefix(prefix)
-        alpha = next((value for end, value in patterns.items() if module.endswith("." + end.lstrip("^"))), alpha)
-    return float(str(alpha)) / (math.sqrt(rank) if settings.get(f"{prefix}.use_rslora") else rank)
+def write_lora(path: Path, adapter: Adapter, keys: KeyMap, metadata: dict[str, str]) -> None:
+    """A denoiser's adapter, in the spelling that ComfyUI and diffusers both load."""
+    write_tensors(path, spell({DENOISER: adapter}, keys.spellings.portable, keys), metadata)
+
+
+def spell(adapters: Mapping[str, Adapter], spelling: Spelling, keys: KeyMap) -> dict[str, torch.Tensor]:
+    """The scale is in the weights, and any alpha is the rank: the one form that means the same in every program."""
+    tensors: dict[str, torch.Tensor] = {}
+    suffixes = ("lora_A", "lora_B") if spelling.style == "A and B" else ("lora_down", "lora_up")
+    for role, adapter in adapters.items():
+        for module, factors in (
+            _foreign(adapter, keys) if role == DENOISER and spelling.is_foreign else adapter
+        ).items():
+            # CLIP's layers are under `text_model` in every file, though not in every class. Its projection never is.
+            name = spelling.prefixes[role] + module.removeprefix("text_model.")
+            name = name.replace("text_model.text_projection", "text_projection")
+            if spelling.style == "kohya":
+                name = _flat(name)
+                tensors[f"{name}.alpha"] = torch.tensor(float(len(factors.down)))
+            tensors |= {f"{name}.{suffix}.weight": factor for suffix, factor in zip(suffixes, factors, strict=True)}
+    return tensors
+
+
+def _foreign(adapter: Adapter, keys: KeyMap) -> Adapter:
+    renamed = {}
+    for name in dict.fromkeys(keys.foreign[module].name for module in adapter):
+        modules = keys.stacks[name]
+        down, up = _stacked([adapter.get(each) for each in modules], [keys.shapes(DENOISER)[m][0] for m in modules])
+        renamed[name] = Factors(down, _swapped(up) if keys.foreign[modules[0]].swaps_halves else up)
+    return renamed
+
+
+def _stacked(parts: Sequence[Factors | None], outputs: Sequence[int]) -> Factors:
+    """The downs are stacked, each distinct one once, and each up fills its own rows and its down's columns."""
+    if len(parts) == 1 and parts[0]:
+        return parts[0]
+    downs: list[torch.Tensor] = []
+    for part in filter(None, parts):
+        if not any(torch.equal(part.down, down) for down in downs):
+            downs.append(part.down)
+    rows = [
+        [part.up if part and torch.equal(part.down, down) else down.new_zeros(count, len(down)) for down in downs]
+        for part, count in zip(parts, outputs, strict=True)
+    ]
+    return Factors(torch.cat(downs), torch.cat([torch.cat(row, dim=1) for row in rows]))

@@ -63,6 +63,8 @@ def embed(
     pooling: str | None = None,
     layers: Sequence[int] | str | None = None,
     length: int | None = None,
+    text_encoder: Sequence[PathLike] = (),
+    model_yaml: PathLike | None = None,
     force: bool = False,
     store: PathLike | None = None,
     ray: str | None = None,
@@ -73,7 +75,10 @@ def embed(
     """Embed a list of captions, or those of a file or dataset. `out` also gets them, as safetensors or a pickle."""
     path = None if out is None else embedding_files.check_output(out, force)
     distinct, duplicates, skipped = _gather(captions)
-    text, opened = open_text_model(model, _parse_layers(layers), pooling, length), Store(store)
+    text = open_text_model(
+        model, _parse_layers(layers), pooling, length, text_encoder=text_encoder, model_yaml=model_yaml
+    )
+    opened = Store(store)
     keys = {caption: text_key(well_formed(caption)) for caption in distinct}
 
     def fail(key: str, reason: str) -> None:

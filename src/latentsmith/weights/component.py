@@ -1,16 +1,15 @@
 """One part of a model, such as its VAE or its tokenizer: a folder of a repository."""
 
 import posixpath
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from latentsmith.runtime.stored import Weights
 from latentsmith.runtime.threads import map_ahead
 from latentsmith.weights.repository import Repository
-from latentsmith.weights.stored import Weights
 
 # In order of preference. The Hub often holds several of these for one network, and only one is downloaded.
 WEIGHT_FILES = [
@@ -27,6 +26,7 @@ TOKENIZER_FILES = (
     *("tokenizer.json", "vocab.json", "merges.txt", "spiece.model", "tokenizer.model"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
 )
+PROCESSOR_FILES = ("chat_template.jinja", "chat_template.json", "processor_config.json", "preprocessor_config.json")
 # Keys that say who saved a config, from where, or in what precision, and change no result.
 INCIDENTAL = ("_diffusers_version", "_name_or_path", "name_or_path", "transformers_version", "dtype", "torch_dtype")
 
@@ -35,12 +35,13 @@ INCIDENTAL = ("_diffusers_version", "_name_or_path", "name_or_path", "transforme
 class Component:
     """`folder` is its name in the pipeline. A part that came from elsewhere is `within` another folder there.
 
-    `edit` changes its tensors as they are read.
+    A text encoder's `tokenizer` is given if it is not the one beside it. `edit` changes its tensors as they are read.
     """
 
     repository: Repository
     folder: str
     within: str | None = None
+    tokenizer: "Component | None" = None
     edit: Callable[[Weights], Weights] | None = None
 
     def __str__(self) -> str:
@@ -60,6 +61,9 @@ class Component:
         if not self._has(name):
             raise self.repository.missing(self._file(name))
         return self.repository.fetch(self._file(name))
+
+    def read_bytes(self, name: str) -> bytes:
+        return self.repository.read_bytes(self._file(name))
 
     def read_json(self, name: str) -> dict[str, Any]:
         return self.repository.read_json(self._file(name))
@@ -92,30 +96,36 @@ class Component:
     def identity(self, wanted: Callable[[str], bool] = lambda key: True) -> dict[str, Any]:
         """All that makes this network compute what it does, found without loading it."""
         digests = list(map_ahead(self.repository.digest, map(self._file, self.weight_files(wanted))))
-        return {"config": _essential(self.config), "weights": digests}
+        return {"config": essential(self.config), "weights": digests}
 
-    def copy_to(self, folder: Path) -> None:
-        """Copy the configs, any vocabulary and one set of weights, named so that diffusers needs no `variant`."""
-        present = [name for file in self.repository.files if self._file(name := posixpath.basename(file)) == file]
-        copies = {name: name for name in present if name.endswith(("config.json", ".jinja", *TOKENIZER_FILES))}
-        if any(self._has(name) for name in WEIGHT_FILES):
-            copies |= {name: name for name in self.weight_files()}
-            copies[self._weights_name()] = self._weights_name().replace(".fp16", "").replace(".bf16", "")
-        folder.mkdir(parents=True)
-        for name, copy in copies.items():
-            shutil.copyfile(self.fetch(name), folder / copy)
+    def weight_copies(self) -> dict[str, str]:
+        """The files of one set of weights, and names for their copies with which diffusers needs no `variant`."""
+        plain = self._weights_name().replace(".fp16", "").replace(".bf16", "")
+        return {name: name for name in self.weight_files()} | {self._weights_name(): plain}
+
+    def tokenizer_documents(self) -> list[str]:
+        """With the files that only a pipeline's own tokenizer or processor reads."""
+        return [*self.tokenizer_files(), *filter(self._has, PROCESSOR_FILES)]
+
+    @property
+    def has_vocabulary(self) -> bool:
+        return any(self._has(name) for name in TOKENIZER_FILES[:5])
 
     def tokenizer_files(self) -> list[str]:
-        if not any(self._has(name) for name in TOKENIZER_FILES[:5]):
+        if not self.has_vocabulary:
             raise self.repository.missing(self._file("tokenizer.json"))
         return [name for name in TOKENIZER_FILES if self._has(name)]
 
     def tokenizer_identity(self) -> dict[str, Any]:
         return {
-            name: _essential(self.read_json(name)) if "config" in name else self.repository.digest(self._file(name))
+            name: essential(self.read_json(name)) if "config" in name else self.repository.digest(self._file(name))
             for name in self.tokenizer_files()
         }
 
 
-def _essential(config: dict[str, Any]) -> dict[str, Any]:
+def tokenizer_folder(encoder_folder: str) -> str:
+    return encoder_folder.replace("text_encoder", "tokenizer")
+
+
+def essential(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in INCIDENTAL}

@@ -1,5 +1,6 @@
 """Models on the Hugging Face Hub, downloaded one file at a time as stages need them."""
 
+from functools import cached_property
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -13,29 +14,32 @@ TIMEOUT_SECONDS = 15
 ANCHORS = ("model_index.json", "config.json")  # A small file that every pipeline, or every lone network, has.
 
 
-def open_hub(name: str, downloads: Path | None = None) -> Repository:
-    """Open `owner/model` or `owner/model@revision`. With no connection, use what was downloaded before."""
+def open_hub(name: str, downloads: Path | None = None, anchors: tuple[str, ...] = ANCHORS) -> Repository:
+    """Open `owner/model` or `owner/model@revision`. With no connection, use what was downloaded before.
+
+    The first of `anchors` that it has is downloaded at once.
+    """
     repo, _, revision = name.partition("@")
     try:
         info = hub.model_info(repo, revision=revision or None, files_metadata=True, timeout=TIMEOUT_SECONDS)
     except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
-        for anchor in ANCHORS:
+        for anchor in anchors:
             if isinstance(path := hub.try_to_load_from_cache(repo, anchor, downloads, revision or None), str):
                 if not hub.is_offline_mode():
                     note(f"The Hub gave no answer for {repo}; using the copy downloaded earlier.")
-                return _Downloaded(Path(path).parent, name)
+                return _Downloaded(Path(path).parents[anchor.count("/")], name)
         raise _explain(repo, error) from error
-    return _Online(name, info, downloads)
+    return _Online(name, info, downloads, anchors)
 
 
 class _Online(Repository):
-    def __init__(self, name: str, info: hub.ModelInfo, downloads: Path | None) -> None:
+    def __init__(self, name: str, info: hub.ModelInfo, downloads: Path | None, anchors: tuple[str, ...]) -> None:
         self.name, self._commit, self._downloads = name, info.sha, downloads
         self._repo, _, revision = name.partition("@")
         self._digests = {file.rfilename: file.lfs.sha256 if file.lfs else None for file in info.siblings or ()}
         # Fetching one file by branch records the branch's commit, which is how it is found again offline.
-        for anchor in [anchor for anchor in ANCHORS if anchor in self._digests][:1]:
-            self._carry_over(self._download(anchor, revision or None).parent)
+        for anchor in [anchor for anchor in anchors if anchor in self._digests][:1]:
+            self._carry_over(self._download(anchor, revision or None).parents[anchor.count("/")])
 
     def _carry_over(self, snapshot: Path) -> None:
         """After a new commit, link what was downloaded and is unchanged, so that it is still found offline."""
@@ -63,6 +67,10 @@ class _Online(Repository):
 
 
 class _Downloaded(Folder):
+    @cached_property
+    def files(self) -> frozenset[str]:
+        return frozenset(path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file())
+
     def missing(self, what: str) -> LatentsmithError:
         return LatentsmithError(
             f"The {what} of {self.name} has not been downloaded, and the Hub cannot be reached. "

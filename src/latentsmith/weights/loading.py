@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from copy import deepcopy
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,16 +13,16 @@ from latentsmith.errors import LatentsmithError, some
 from latentsmith.runtime.devices import Placement, explain_out_of_memory
 from latentsmith.runtime.extras import bitsandbytes
 from latentsmith.runtime.sharding import shard_like
+from latentsmith.runtime.stored import FP8, Shapes, Weights, open_stored, scaled_back, shapes_of
 from latentsmith.weights.compact import make_compact, wide_layers
 from latentsmith.weights.component import Component
-from latentsmith.weights.stored import FP8, Shapes, Weights, open_stored, scaled_back, shapes_of
 
 LOADING = threading.Lock()  # Building a network without weights patches how every thread assigns parameters.
 Network = TypeVar("Network", bound=nn.Module)
 Rename = Callable[[str], str | None]  # From a tensor's name on disk to its name in the network; None leaves it out.
 
 
-def build_empty(component: Component, build: Callable[[], Network]) -> Network:
+def build_empty(component: object, build: Callable[[], Network]) -> Network:
     """Build with parameters on the meta device. Buffers are real, since some are computed and never saved."""
     from accelerate import init_empty_weights
 
@@ -32,6 +33,22 @@ def build_empty(component: Component, build: Callable[[], Network]) -> Network:
             return build()
     except Exception as error:  # Each library, and each version, has errors of its own for a bad config.
         raise LatentsmithError(f"The config of {component} describes no network that can be built: {error}") from error
+
+
+def build_stock(config: dict[str, Any], whose: object) -> nn.Module:
+    """The whole network of a diffusers or transformers config, without weights."""
+
+    def build() -> Any:
+        if "_class_name" in config:
+            import diffusers
+
+            return getattr(diffusers, config["_class_name"]).from_config(config, return_unused_kwargs=True)[0]
+        import transformers
+
+        return getattr(transformers, config["architectures"][0])(transformers.AutoConfig.for_model(**deepcopy(config)))
+
+    network: nn.Module = build_empty(whose, build)
+    return network
 
 
 def fill(network: Network, component: Component, placement: Placement, rename: Rename = lambda key: key) -> Network:

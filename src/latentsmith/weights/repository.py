@@ -37,13 +37,17 @@ class Repository(ABC):
                 memo.remember(str(path), stamp, digest)
         return str(digest)
 
+    def read_bytes(self, file: str) -> bytes:
+        path = self.fetch(file)
+        with explain_os_errors(f"read {path}"):
+            return path.read_bytes()
+
     def read_json(self, file: str) -> dict[str, Any]:
         if file not in self.files:
             raise self.missing(file)
-        path = self.fetch(file)
+        path = f"{self.name}/{file}"
         try:
-            with explain_os_errors(f"read {path}"):
-                document = json.loads(path.read_bytes())
+            document = json.loads(self.read_bytes(file))
         except ValueError as error:
             raise LatentsmithError(f"{path} is not valid JSON ({error}).") from error
         if not isinstance(document, dict):

@@ -1,0 +1,75 @@
+"""What a family tells this package about its LoRA files."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from torch import nn
+
+from latentsmith.lora.adapter import adaptable
+
+DENOISER = "denoiser"  # Its role. A text encoder's is its folder.
+Sizes = Mapping[str, tuple[int, int]]  # The outputs and inputs of each module that a file adapts, by the file's names.
+
+
+class Foreign(NamedTuple):
+    """Other programs' name for a module. Modules that share one are stacked there in `order`."""
+
+    name: str
+    order: int = 0
+    swaps_halves: bool = False  # Of its outputs.
+
+
+class Spelling(NamedTuple):
+    """`prefixes` are by role. kohya's style is underscores and an alpha, and the others are dotted, with no alpha."""
+
+    prefixes: Mapping[str, str]
+    style: Literal["kohya", "down and up", "A and B"]
+    is_foreign: bool
+
+
+class Spellings(NamedTuple):
+    """`portable` is one that ComfyUI and diffusers both load."""
+
+    portable: Spelling
+    comfy: Spelling
+    kohya: Spelling
+
+
+@dataclass(frozen=True)
+class KeyMap:
+    """`builders` make each whole network without weights, by role, with the layers that are never loaded.
+
+    `name_modules` gives other programs' names for all the denoiser's modules. `suggest` is a sentence on what a file
+    that does not fit was made for, from its denoiser's part and its metadata.
+    """
+
+    spellings: Spellings
+    builders: Mapping[str, Callable[[], nn.Module]]
+    name_modules: Callable[[list[str]], dict[str, Foreign]]
+    suggest: Callable[[Sizes, Mapping[str, str]], str] = lambda sizes, metadata: ""
+    _shapes: dict[str, dict[str, tuple[int, ...]]] = field(default_factory=dict, init=False)
+
+    def shapes(self, role: str) -> dict[str, tuple[int, ...]]:
+        """Of the weight of each module that can be adapted."""
+        if role not in self._shapes:
+            modules = adaptable(self.builders[role]()) if role in self.builders else {}
+            self._shapes[role] = {path: tuple(module.weight.shape) for path, module in modules.items()}
+        return self._shapes[role]
+
+    @cached_property
+    def foreign(self) -> dict[str, Foreign]:
+        return self.name_modules(list(self.shapes(DENOISER)))
+
+    def foreign_names(self, path: str) -> str | None:
+        """Other programs' name for a module of the denoiser."""
+        return self.foreign[path].name if path in self.foreign else None
+
+    @cached_property
+    def stacks(self) -> dict[str, list[str]]:
+        """The denoiser's modules that make up each of other programs', in order."""
+        stacks: dict[str, list[str]] = {}
+        for path in sorted(self.foreign, key=lambda path: self.foreign[path].order):
+            stacks.setdefault(self.foreign[path].name, []).append(path)
+        return stacks

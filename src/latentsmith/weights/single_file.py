@@ -1,0 +1,208 @@
+"""Models that are one file: its networks as components, and the configs that a diffusers folder would have."""
+
+import base64
+import hashlib
+import json
+import re
+import zlib
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+from filelock import FileLock
+
+from latentsmith.errors import LatentsmithError, explain_os_errors
+from latentsmith.runtime.files import cache_home, write_atomically
+from latentsmith.runtime.memo import Memo, local_stamp
+from latentsmith.runtime.stored import SCALES, Shapes, Weights, open_stored, shapes_of
+from latentsmith.runtime.tensor_files import tensor_bytes
+from latentsmith.weights.component import Component, essential
+from latentsmith.weights.loading import build_stock
+from latentsmith.weights.naming import Naming, to_ours
+from latentsmith.weights.repository import Repository
+
+Config = dict[str, Any]
+Value = TypeVar("Value")
+
+DOCUMENTS_KEY = "latentsmith.documents"
+DOCUMENT_NAME = r"(\w+/)?\w+\.(json|txt|model|jinja)"
+MAX_DOCUMENT_BYTES = 10**8
+
+
+class Described(NamedTuple):
+    """A network's config. Settings that leave no mark on shapes are sure only if it is of a released size."""
+
+    config: Config
+    is_released: bool
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How single files hold one kind of network.
+
+    `marks` matches a key that only this kind has, as other programs name it, and `diffusers_marks` as diffusers does
+    where that differs. `naming` is then given diffusers' keys. `describe` reads other programs' names and shapes.
+    `tidy` settles a key in either naming, and gives None for what is not a weight. `variants` are substitutions that
+    settle other programs' names.
+    """
+
+    kind: str
+    marks: str
+    describe: Callable[[Shapes], Described]
+    diffusers_marks: str | None = None
+    naming: Callable[[Collection[str]], Naming] | None = None
+    tidy: Callable[[str], str | None] = str
+    variants: Mapping[str, str] = field(default_factory=dict, compare=False)
+
+    def tidied(self, named: Mapping[str, Value], is_renamed: bool = False) -> dict[str, Value]:
+        tidy = {name: value for key, value in named.items() if (name := self.tidy(key)) is not None}
+        for pattern, settled in self.variants.items() if is_renamed else ():
+            tidy = {re.sub(pattern, settled, key): value for key, value in tidy.items()}
+        return tidy
+
+
+class WeightFile(Repository):
+    """One file of another repository."""
+
+    def __init__(self, name: str, holder: Repository, file: str) -> None:
+        self.name, self._holder, self.file = name, holder, file
+
+    @property
+    def files(self) -> frozenset[str]:
+        return frozenset({self.file})
+
+    def fetch(self, file: str) -> Path:
+        return self._holder.fetch(file)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class FilePart(Component):
+    """The tensors of a file that are called `keys`, less `prefix`. With `is_renamed` they have the scheme's names."""
+
+    repository: WeightFile
+    prefix: str
+    keys: frozenset[str]
+    scheme: Scheme
+    is_renamed: bool
+    settings: Config
+
+    def __str__(self) -> str:
+        return f"the {self.scheme.kind} in {self.repository.name}"
+
+    @cached_property
+    def config(self) -> Config:
+        return self.settings
+
+    def weight_files(self, wanted: Callable[[str], bool] = lambda key: True) -> list[str]:
+        return [self.repository.file]
+
+    def fetch(self, name: str) -> Path:
+        return self.repository.fetch(name)
+
+    def arrange(self, stored: Weights) -> Weights:
+        own = {key.removeprefix(self.prefix): tensor for key, tensor in stored.items() if key in self.keys}
+        weights = self.scheme.tidied(own, self.is_renamed)
+        if self.is_renamed and self.scheme.naming:
+            shapes = shapes_of(build_stock(self.config, self).state_dict())
+            weights = to_ours(weights, shapes, self.scheme.naming(shapes), str(self))
+        return super().arrange(weights)
+
+    def identity(self, wanted: Callable[[str], bool] = lambda key: True) -> dict[str, Any]:
+        """Only this part's tensors count, so checkpoints that hold the same VAE or encoder share a store's entries."""
+        path = self.fetch(self.repository.file).resolve()
+        with explain_os_errors(f"read {path}"), Memo("part-sha256") as memo:
+            subject, stamp = f"{self.prefix}:{path}", local_stamp(path.stat())
+            if (digest := memo.recall(subject, stamp)) is None:
+                digest = self._digest(open_stored(path).tensors)
+                memo.remember(subject, stamp, digest)
+        return {"config": essential(self.config), "weights": [digest]}
+
+    def _digest(self, stored: Weights) -> str:
+        """Of the tensors as they are stored, with any fp8 scales."""
+        modules, digest = {key.rpartition(".")[0] for key in self.keys}, hashlib.sha256()
+        for key in sorted(stored):
+            module, _, last = key.rpartition(".")
+            if key in self.keys or (module in modules and last in SCALES):
+                shape, dtype, read = stored[key]
+                digest.update(f"{key.removeprefix(self.prefix)} {shape} {dtype}\n".encode())
+                digest.update(tensor_bytes(read()))
+        return digest.hexdigest()
+
+
+class Documents(Repository):
+    """The small files of a diffusers folder, held in memory. They reach the disk only for a library that needs that."""
+
+    def __init__(self, name: str, contents: Mapping[str, bytes]) -> None:
+        self.name, self._contents = name, dict(contents)
+
+    @property
+    def files(self) -> frozenset[str]:
+        return frozenset(self._contents)
+
+    def read_bytes(self, file: str) -> bytes:
+        return self._contents[file]
+
+    def digest(self, file: str) -> str:
+        return hashlib.sha256(self._contents[file]).hexdigest()
+
+    def fetch(self, file: str) -> Path:
+
+        beside = sorted(name for name in self._contents if name.rpartition("/")[0] == file.rpartition("/")[0])
+        version = hashlib.sha256(str([(name, self.digest(name)) for name in beside]).encode()).hexdigest()[:32]
+        path = cache_home() / "documents" / version / file
+        with explain_os_errors(f"write {path}"):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_name(".lock")):  # Several workers on one machine share one copy.
+                if not path.exists() or path.read_bytes() != self._contents[file]:
+                    write_atomically(path, self._contents[file])
+        return path
+
+
+def pack_documents(contents: Mapping[str, bytes]) -> dict[str, str]:
+    """For a safetensors header, whose values are strings."""
+    texts = {name: data.decode("latin-1") for name, data in contents.items()}
+    return {DOCUMENTS_KEY: base64.b64encode(zlib.compress(json.dumps(texts).encode())).decode()}
+
+
+def unpack_documents(metadata: Mapping[str, str], whose: str) -> dict[str, bytes]:
+    if DOCUMENTS_KEY not in metadata:
+        return {}
+    try:
+        text = zlib.decompressobj().decompress(base64.b64decode(metadata[DOCUMENTS_KEY]), MAX_DOCUMENT_BYTES)
+        return {
+            name: data.encode("latin-1") for name, data in json.loads(text).items() if re.fullmatch(DOCUMENT_NAME, name)
+        }
+    except (ValueError, AttributeError, zlib.error) as error:
+        raise LatentsmithError(f"The configs in the header of {whose} are damaged. Get the file again.") from error
+
+
+class Lender(Repository):
+    """A model on the Hub that has what a single file lacks. It is asked only when that is needed."""
+
+    def __init__(self, name: str, connect: Callable[[str], Repository], lacks: str, advice: str) -> None:
+        self.name, self._connect, self._lacks, self._advice = name, connect, lacks, advice
+
+    @cached_property
+    def _repository(self) -> Repository:
+        try:
+            return self._connect(self.name)
+        except LatentsmithError as error:
+            raise self._explained(error) from error
+
+    def _explained(self, error: LatentsmithError) -> LatentsmithError:
+        return LatentsmithError(f"{self._lacks}, so it is taken from {self.name}. {error} Or {self._advice}.")
+
+    @property
+    def files(self) -> frozenset[str]:
+        return self._repository.files
+
+    def fetch(self, file: str) -> Path:
+        return self._repository.fetch(file)
+
+    def digest(self, file: str) -> str:
+        return self._repository.digest(file)
+
+    def missing(self, what: str) -> LatentsmithError:
+        return self._explained(self._repository.missing(what))

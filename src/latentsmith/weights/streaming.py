@@ -1,0 +1,30 @@
+"""Running a network of any size in the memory of one layer, by reading each weight only while it is used."""
+
+import math
+from typing import Any
+
+import torch
+from torch import nn
+
+from latentsmith.runtime.stored import Weights
+from latentsmith.runtime.tensor_files import Lazy
+from latentsmith.weights.loading import Network
+
+
+def streamed(empty: Network, weights: Weights) -> Network:
+    """In float32 on the CPU. Every call reads all the weights again, so this is for a pass or two."""
+    small = dict(weights)
+    for path, module in empty.named_modules():
+        if isinstance(module, nn.Linear | nn.Conv2d | nn.Embedding):
+            _read_when_called(module, small.pop(f"{path}.weight"))
+    state = {name: t.read().float() if t.dtype.is_floating_point else t.read() for name, t in small.items()}
+    empty.load_state_dict(state, assign=True, strict=False)
+    return empty.eval().requires_grad_(False)
+
+
+def _read_when_called(module: Any, weight: Lazy) -> None:
+    placeholder = torch.full((), math.nan).expand(weight.shape)  # For code that looks at the shape, dtype or device.
+    del module.weight
+    module.weight = placeholder
+    module.register_forward_pre_hook(lambda *_: setattr(module, "weight", weight.read().float()))
+    module.register_forward_hook(lambda *_: setattr(module, "weight", placeholder))
