@@ -1,8 +1,6 @@
 """The commands that write a model for other programs."""
 
-from typing import Annotated, Literal
-
-from cyclopts import Parameter
+from typing import Literal
 
 import latentsmith
 from latentsmith.cli.options import Json, Model, ModelYaml, TextEncoder, Vae, show

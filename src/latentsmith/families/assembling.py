@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from latentsmith.families.base import Family, Release, text_width
 from latentsmith.families.checkpoints import Checkpoint, Piece, open_checkpoint
 from latentsmith.families.encoder_files import ENCODERS, MODEL_TYPES
 from latentsmith.families.original_config import Original, find_original
+from latentsmith.runtime.progress import note
 from latentsmith.weights.component import Component, tokenizer_folder
 from latentsmith.weights.locating import Found, Located
 from latentsmith.weights.repository import Folder, Repository
@@ -54,31 +55,29 @@ class Assembler:
                 "A VAE goes after --vae, and a text encoder after --text-encoder."
             )
         family, release = self._release(denoisers[0], checkpoint)
-        hub, carried = family.aliases[release.alias], checkpoint.documents
-        if not self._pipelines:
-            self._pipelines = [Lender(hub, self._connect, "", "")]
-        index = carried.read_json(INDEX) if INDEX in carried.files else release.pipeline
-        assumed = {key: release.denoiser[key] for key in ("sample_size",) if key in release.denoiser}
-        denoiser = self._part(denoisers[0], family.denoiser_folder, carried, assumed)
+        hub = family.aliases[release.alias]
+        self._pipelines = self._pipelines or [Lender(hub, self._connect, f"{file.name} has no configs", "give them")]
+        source = self._configs_of(denoisers[0], family.denoiser_folder, checkpoint)
+        assumed = {key: value for key, value in release.denoiser.items() if key == "sample_size"}
+        denoiser = self._part(denoisers[0], family.denoiser_folder, source, assumed)
         original = self._original(file, denoiser.config, family)
+        index = source.read_json(INDEX) if source else release.pipeline
+        scheduler = (source.read_json(SCHEDULER) if source else release.scheduler) | _marked(checkpoint)
 
-        parts: dict[str, Component] = {denoiser.folder: replace(denoiser, settings=denoiser.config | original.unet)}
+        parts: dict[str, Component] = {denoiser.folder: replace(denoiser, overrides=original.unet)}
         parts |= self._encoders(checkpoint, _slots(index), hub, file)
         if self._found.vae:
-            parts["vae"] = self._given_vae(self._found.vae, release.vae | original.vae)
+            parts["vae"] = self._given_vae(self._found.vae, release.vae)
         elif held := checkpoint.of(ldm.VAE):
-            vae = self._part(held[0], "vae", carried, release.vae)
-            parts["vae"] = replace(vae, settings=vae.config | original.vae)
+            parts["vae"] = self._held(held[0], "vae", checkpoint, release.vae)
         else:
             _check_channels(denoiser, release)
             parts["vae"] = Component(
                 Lender(hub, self._connect, f"{file.name} has no VAE", "give one with --vae"), "vae"
             )
+        parts["vae"] = replace(parts["vae"], overrides=original.vae)
 
-        scheduler = (
-            carried.read_json(SCHEDULER) if SCHEDULER in carried.files else release.scheduler | _marked(checkpoint)
-        )
-        contents = {name: carried.read_bytes(name) for name in carried.files}
+        contents = {name: checkpoint.documents.read_bytes(name) for name in checkpoint.documents.files}
         contents |= {INDEX: json.dumps(index).encode(), SCHEDULER: json.dumps(scheduler | original.scheduler).encode()}
         return family, Located(Documents(file.name, contents), self._found.named, parts, self._found.loras)
 
@@ -116,15 +115,30 @@ class Assembler:
             raise LatentsmithError(f"--model-yaml describes a UNet, and {file.name} is {family.name}. Leave it out.")
         return Original({}, {}, {})
 
-    def _part(self, piece: Piece, folder: str, carried: Documents, assumed: Config | None = None) -> FilePart:
-        name = f"{folder}/config.json"
-        config = carried.read_json(name) if name in carried.files else piece.config(self._likely(name), assumed)
-        return piece.part(folder, config)
+    def _part(self, piece: Piece, folder: str, source: Repository | None, assumed: Config | None = None) -> FilePart:
+        """With the config that `source` has for it, or else as its shapes say, with the `assumed` settings."""
+        if source:
+            return piece.part(folder, Component(source, folder).config)
+        config, is_released = piece.described()
+        if not is_released:
+            note(
+                f"The size of {piece} was never released, so settings that no shape shows, such as its heads, are "
+                "assumed. A diffusers folder of that size after --vae or --text-encoder settles them."
+            )
+        return piece.part(folder, config | (assumed or {}))
 
-    def _likely(self, name: str) -> Iterator[Config]:
-        for pipeline in self._pipelines:
+    def _configs_of(self, piece: Piece, folder: str, checkpoint: Checkpoint) -> Repository | None:
+        """The file's own header. Or, at a size that was never released, a pipeline at hand that has such a network."""
+        if f"{folder}/config.json" in checkpoint.documents.files:
+            return checkpoint.documents
+        for pipeline in () if piece.described().is_released else self._pipelines:
             with suppress(LatentsmithError):
-                yield pipeline.read_json(name)
+                if piece.fits(Component(pipeline, folder).config):
+                    return pipeline
+        return None
+
+    def _held(self, piece: Piece, folder: str, checkpoint: Checkpoint, assumed: Config | None = None) -> FilePart:
+        return self._part(piece, folder, self._configs_of(piece, folder, checkpoint), assumed)
 
     def _given_vae(self, repository: Repository, assumed: Config) -> Component:
         if not isinstance(repository, WeightFile):
@@ -132,7 +146,7 @@ class Assembler:
         checkpoint = self._open(repository)
         if not (pieces := checkpoint.of(ldm.VAE)):
             raise LatentsmithError(f"--vae takes a VAE, and {repository.name} holds {_listed(checkpoint)}.")
-        return self._part(pieces[0], "vae", checkpoint.documents, assumed)
+        return self._held(pieces[0], "vae", checkpoint, assumed)
 
     def _encoders(self, checkpoint: Checkpoint, slots: Slots, hub: str, file: WeightFile) -> dict[str, Component]:
         """From the flags, else from the file, else from the Hub. Each has its own tokenizer, or else the model's."""
@@ -152,7 +166,7 @@ class Assembler:
         parts: dict[str, Component] = {}
         for piece in checkpoint.of(*ENCODERS):
             folder = _slot(piece.described().config, str(piece), slots, parts)
-            part = self._part(piece, folder, checkpoint.documents)
+            part = self._held(piece, folder, checkpoint)
             parts[folder] = replace(part, tokenizer=_tokenizer_in(checkpoint.documents, folder))
         return parts
 

@@ -163,7 +163,7 @@ class Family(ABC):
     @cached_property
     def lora_keys(self) -> KeyMap:
         encoders = {tower.files.folder: tower.whole for tower in self.text.towers}
-        return key_map(self.spellings, self.scheme, {DENOISER: self.empty_denoiser, **encoders})
+        return key_map(type(self), {DENOISER: self.empty_denoiser, **encoders})
 
     @abstractmethod
     def layout(self, with_text: bool) -> Layout:

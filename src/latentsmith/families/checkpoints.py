@@ -2,12 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from latentsmith.errors import LatentsmithError, some
-from latentsmith.runtime.progress import note
 from latentsmith.runtime.stored import Shapes, open_stored, scaled_back, shapes_of
 from latentsmith.weights.loading import build_stock, check_complete
 from latentsmith.weights.naming import their_shapes
@@ -60,27 +59,18 @@ class Piece:
         except (IndexError, ValueError, ZeroDivisionError) as error:
             raise LatentsmithError(f"The shapes of {self} are not those of any {self.scheme.kind}.") from error
 
-    def config(self, likely: Iterable[Config], assumed: Config | None = None) -> Config:
-        """As its shapes say, with the `assumed` settings. At an unreleased size, a `likely` config that fits wins."""
-        config, is_released = self.described()
-        if not is_released:
-            if fitting := next((other for other in likely if self._fits(other, config)), None):
-                return fitting
-            note(
-                f"The size of {self} was never released, so settings that no shape shows, such as its heads, are "
-                "assumed. A diffusers folder of that size after --vae or --text-encoder settles them."
-            )
-        return config | (assumed or {})
-
-    def _fits(self, other: Config, config: Config) -> bool:
+    def fits(self, other: Config) -> bool:
+        """Whether that config describes a network of these shapes."""
+        config = self.described().config
         if any(other.get(kind) != config.get(kind) for kind in ("_class_name", "model_type")):
             return False
         shapes = shapes_of(build_stock(other, self).state_dict())
         theirs = their_shapes(shapes, self.scheme.naming(shapes)) if self.scheme.naming else shapes
         try:
-            return self.scheme.describe(self.scheme.tidied(theirs)).config == config
+            sizes = self.scheme.describe(self.scheme.tidied(theirs)).config
         except KeyError:
             return False
+        return all(sizes.get(key) == config.get(key) for key in {*sizes, *config} - {"tie_word_embeddings"})
 
     def part(self, folder: str, config: Config) -> FilePart:
         return FilePart(

@@ -135,7 +135,7 @@ def describe_mistral(shapes: Shapes) -> Described:
     sizes = _language_model(shapes, "language_model.model", head_width, MISTRAL_DEPTH)
     text = {"model_type": "mistral", "rope_theta": 1e9, "rms_norm_eps": 1e-5, "sliding_window": None, **sizes}
     config = {"architectures": ["Mistral3ForConditionalGeneration"], "model_type": "mistral3", "text_config": text}
-    return Described(config, sizes["hidden_size"] == MISTRAL)
+    return Described({**config, "tie_word_embeddings": False}, sizes["hidden_size"] == MISTRAL)
 
 
 def _is_extra(key: str) -> bool:

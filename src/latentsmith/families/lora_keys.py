@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from typing import TYPE_CHECKING
 
 from torch import nn
 
-from latentsmith.lora.keys import DENOISER, Foreign, KeyMap, Sizes, Spellings
+from latentsmith.lora.keys import DENOISER, Foreign, KeyMap, Sizes
 from latentsmith.lora.spellings import find_targets, fits
 from latentsmith.weights.loading import build_stock
 from latentsmith.weights.single_file import Scheme
 
+if TYPE_CHECKING:
+    from latentsmith.families.base import Family
 
-def key_map(spellings: Spellings, scheme: Scheme, builders: Mapping[str, Callable[[], nn.Module]]) -> KeyMap:
-    return KeyMap(spellings, builders, partial(_name_modules, scheme), _suggest)
+
+def key_map(family: "type[Family]", builders: Mapping[str, Callable[[], nn.Module]]) -> KeyMap:
+    return KeyMap(family.denoiser_folder, family.spellings, builders, partial(_name_modules, family.scheme), _suggest)
 
 
 def _name_modules(scheme: Scheme, paths: list[str]) -> dict[str, Foreign]:
@@ -34,9 +38,7 @@ def _released() -> dict[tuple[str, str], KeyMap]:
     from latentsmith.families.registry import FAMILIES
 
     return {
-        (family.name, release.alias): key_map(
-            family.spellings, family.scheme, {DENOISER: partial(build_stock, release.denoiser, release.alias)}
-        )
+        (family.name, release.alias): key_map(family, {DENOISER: partial(build_stock, release.denoiser, release.alias)})
         for family in FAMILIES
         for release in family.releases
     }

@@ -66,10 +66,11 @@ def _peft_settings(path: Path, metadata: Mapping[str, str]) -> dict[str, object]
     """diffusers keeps peft's settings in the header, under each network's prefix. peft keeps them in a file beside."""
     beside = path.with_name("adapter_config.json")
     try:
+        settings = dict(json.loads(metadata.get("lora_adapter_metadata", "{}")))
         if path.stem == "adapter_model" and beside.exists():
             with explain_os_errors(f"read {beside}"):
-                return {f"{PEFT_PREFIX}.{key}": value for key, value in json.loads(beside.read_bytes()).items()}
-        return dict(json.loads(metadata.get("lora_adapter_metadata", "{}")))
+                settings |= {f"{PEFT_PREFIX}.{key}": value for key, value in json.loads(beside.read_bytes()).items()}
+        return settings
     except (ValueError, TypeError, AttributeError) as error:
         raise LatentsmithError(f"The adapter settings of {path} are not a JSON object.") from error
 

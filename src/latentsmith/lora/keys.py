@@ -45,6 +45,7 @@ class KeyMap:
     that does not fit was made for, from its denoiser's part and its metadata.
     """
 
+    prefix: str  # The denoiser's folder in diffusers.
     spellings: Spellings
     builders: Mapping[str, Callable[[], nn.Module]]
     name_modules: Callable[[list[str]], dict[str, Foreign]]

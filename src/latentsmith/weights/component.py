@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,7 @@ class Component:
     folder: str
     within: str | None = None
     tokenizer: "Component | None" = None
+    overrides: dict[str, Any] = field(default_factory=dict, compare=False)  # Of its config.
     edit: Callable[[Weights], Weights] | None = None
 
     def __str__(self) -> str:
@@ -70,7 +71,7 @@ class Component:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return self.read_json("config.json")
+        return self.read_json("config.json") | self.overrides
 
     def _weights_name(self) -> str:
         name = next((name for name in WEIGHT_FILES if self._has(name)), None)

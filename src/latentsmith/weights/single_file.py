@@ -93,7 +93,7 @@ class FilePart(Component):
 
     @cached_property
     def config(self) -> Config:
-        return self.settings
+        return self.settings | self.overrides
 
     def weight_files(self, wanted: Callable[[str], bool] = lambda key: True) -> list[str]:
         return [self.repository.file]
