@@ -104,9 +104,11 @@ def decode_crop(data: bytes, crop: Crop) -> Image.Image:
 
 
 def cut(picture: Image.Image, crop: Crop) -> Image.Image:
-    width, height = crop.resized
-    across, down = picture.width / width, picture.height / height
-    right, bottom = crop.left + crop.size[0], crop.top + crop.size[1]
-    box = (crop.left * across, crop.top * down, min(right * across, picture.width), min(bottom * down, picture.height))
-    result = picture.resize(crop.size, Image.Resampling.LANCZOS, box)
+    (width, height), right, bottom = crop.resized, crop.left + crop.size[0], crop.top + crop.size[1]
+    if width * height <= 2 * crop.size[0] * crop.size[1]:
+        result = picture.resize(crop.resized, Image.Resampling.LANCZOS).crop((crop.left, crop.top, right, bottom))
+    else:  # A long strip would be huge at its new scale. This rounds a little differently.
+        across, down = picture.width / width, picture.height / height
+        ends = min(right * across, picture.width), min(bottom * down, picture.height)
+        result = picture.resize(crop.size, Image.Resampling.LANCZOS, (crop.left * across, crop.top * down, *ends))
     return result.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if crop.flip else result

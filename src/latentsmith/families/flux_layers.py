@@ -1,17 +1,66 @@
-"""FLUX.2's layers with fewer passes over memory in the backward pass. The results are diffusers' own."""
+"""FLUX.2's single blocks, which are four fifths of its work, with fewer passes over memory during training.
+
+The modules and their weights stay diffusers' own, and so do the results, up to rounding.
+"""
+
+from contextlib import nullcontext
+from types import MethodType
+from typing import Any
 
 import torch
-from torch import nn
 from torch.nn import functional
 
+from latentsmith.runtime.recomputing import not_recomputed
 
-class _SwiGlu(nn.Module):
-    def forward(self, both: torch.Tensor) -> torch.Tensor:
-        gate, value = both.chunk(2, dim=-1)  # The gradient of a slice would be padded with zeros, and then added.
-        return functional.silu(gate) * value
+Rotation = tuple[torch.Tensor, torch.Tensor]  # Cosines and sines, each repeated for the two values of a pair.
 
 
-def use_lean_layers(network: nn.Module) -> None:
-    for path, module in list(network.named_modules()):
+def use_lean_layers(network: Any) -> None:
+    for module in network.modules():
         if type(module).__name__ == "Flux2SwiGLU":
-            network.set_submodule(path, _SwiGlu())
+            module.forward = _swiglu
+        elif type(module).__name__ == "RMSNorm":
+            module.forward = MethodType(_rms_norm, module)
+    for block in getattr(network, "single_transformer_blocks", ()):
+        block.forward = MethodType(_single_block, block)
+
+
+def _swiglu(both: torch.Tensor) -> torch.Tensor:
+    gate, value = both.chunk(2, dim=-1)  # The gradient of a slice would be padded with zeros, and then added.
+    return functional.silu(gate) * value
+
+
+def _rms_norm(norm: Any, values: torch.Tensor) -> torch.Tensor:
+    """The fused kernel needs a weight of the input's dtype. A CPU has none, and a length takes it one pass."""
+    if values.is_cpu and values.dtype == torch.float32:
+        squares = torch.linalg.vector_norm(values, dim=-1, keepdim=True).square() / values.shape[-1]
+        return torch.mul(values * (squares + norm.eps).rsqrt(), norm.weight)
+    return functional.rms_norm(values, norm.normalized_shape, norm.weight.to(values.dtype), norm.eps)
+
+
+def _rotated(values: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+    turns = torch.complex(rotation[0][:, None, ::2], rotation[1][:, None, ::2])
+    pairs = torch.view_as_complex(values.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(pairs * turns).flatten(-2).to(values.dtype)
+
+
+def _single_block(
+    block: Any,
+    hidden_states: torch.Tensor,
+    encoder_hidden_states: None,
+    temb_mod: torch.Tensor,
+    image_rotary_emb: Rotation,
+    joint_attention_kwargs: None,
+) -> torch.Tensor:
+    (shift, scale, gate), attention = temb_mod[:, None].chunk(3, dim=-1), block.attn
+    projected = attention.to_qkv_mlp_proj(torch.addcmul(shift, block.norm(hidden_states), 1 + scale))
+    *heads, mlp_gate, mlp_value = projected.split([attention.inner_dim] * 3 + [attention.mlp_hidden_dim] * 2, dim=-1)
+    query, key, value = (each.unflatten(-1, (-1, attention.head_dim)) for each in heads)
+    query, key = _rotated(attention.norm_q(query), image_rotary_emb), _rotated(attention.norm_k(key), image_rotary_emb)
+    attended = functional.scaled_dot_product_attention(*(each.transpose(1, 2) for each in (query, key, value)))  # type: ignore[arg-type]
+    change = attention.to_out(
+        torch.cat([attended.transpose(1, 2).flatten(2), functional.silu(mlp_gate) * mlp_value], -1)
+    )
+    with nullcontext() if gate.requires_grad else not_recomputed():
+        result: torch.Tensor = hidden_states + gate * change
+    return result.clip(-65504, 65504) if result.dtype == torch.float16 else result

@@ -3,6 +3,8 @@
 import torch
 from peft.tuners.lora import Linear
 
+from latentsmith.runtime.recomputing import not_recomputed
+
 ADAPTER = "default"
 
 
@@ -11,7 +13,9 @@ class LeanLinear(Linear):  # type: ignore[misc]
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.flatten(0, -2)
-        result: torch.Tensor = self.base_layer(rows)
-        down, up = (side[ADAPTER].weight.to(result.dtype) for side in (self.lora_A, self.lora_B))
-        result.addmm_(rows.to(result.dtype) @ down.T, up.T, alpha=self.scaling[ADAPTER])
+        narrow = rows @ self.lora_A[ADAPTER].weight.to(rows.dtype).T
+        with not_recomputed():
+            result: torch.Tensor = self.base_layer(rows)
+            up = self.lora_B[ADAPTER].weight.to(result.dtype)
+            result.addmm_(narrow.to(result.dtype), up.T, alpha=self.scaling[ADAPTER])
         return result.view(*x.shape[:-1], -1)

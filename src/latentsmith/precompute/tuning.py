@@ -1,20 +1,15 @@
 """Running a VAE's encoder the way that is fastest on its device."""
 
-import ctypes
-import platform
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from functools import cache
 from itertools import product
 
 import torch
 from torch import nn
 
+from latentsmith.runtime.allocator import reusing_memory
 from latentsmith.runtime.devices import Placement
 
 Tensors = dict[str, torch.Tensor]
-MALLOC_LIMITS = {-1: 64 * 2**20, -3: 32 * 2**20}  # M_TRIM_THRESHOLD and M_MMAP_THRESHOLD, where glibc lets them settle.
 WINOGRAD_CHANNELS = 64  # With fewer, the transforms cost more than the multiplications that they save.
 
 
@@ -43,7 +38,7 @@ class TunedEncoder:
             splits = (None, 1) if self._may_split and len(pixels) > 1 else (None,)
             choices = product((torch.contiguous_format, torch.channels_last), splits)
             self._choose(*min(choices, key=lambda choice: self._seconds(pixels, *choice)))
-        with _reusing_memory() if pixels.is_cpu else nullcontext():
+        with reusing_memory(pixels.device):
             return self._run(pixels)
 
     def _choose(self, layout: torch.memory_format, split: int | None) -> None:
@@ -62,24 +57,6 @@ class TunedEncoder:
         started = time.perf_counter()
         self._run(pixels)
         return time.perf_counter() - started
-
-
-@contextmanager
-def _reusing_memory() -> Iterator[None]:
-    """glibc gives every large activation fresh pages, and faulting them in is a fifth of the encoder's time."""
-    mallopt = _mallopt()
-    for option in MALLOC_LIMITS:
-        mallopt(option, 2**30)
-    try:
-        yield
-    finally:
-        for option, usual in MALLOC_LIMITS.items():
-            mallopt(option, usual)
-
-
-@cache
-def _mallopt() -> Callable[[int, int], object]:
-    return ctypes.CDLL(None).mallopt if platform.libc_ver()[0] == "glibc" else lambda option, value: None
 
 
 def _use_winograd(network: nn.Module) -> bool:

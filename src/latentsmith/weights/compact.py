@@ -47,7 +47,8 @@ class CompactLinear(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         rows = input.to(self.weight.dtype).flatten(0, -2)
         product: torch.Tensor = _Product.apply(rows, self.master, self)
-        return (product if self.bias is None else product.add_(self.bias)).view(*input.shape[:-1], -1)
+        product = product if self.bias is None else product.add_(self.bias)
+        return product if input.ndim == 2 else product.view(*input.shape[:-1], -1)  # A view is slow to add to in place.
 
 
 class _Product(torch.autograd.Function):

@@ -1,0 +1,14 @@
+"""Working with gradient checkpointing."""
+
+from contextlib import AbstractContextManager
+
+import torch
+
+
+def not_recomputed() -> AbstractContextManager[None]:
+    """What is saved for the backward pass within this is simply kept, so it should be small, or held anyway.
+
+    A checkpointed block is run again only as far as the last tensor that it has to save. If its last matrix product
+    comes after that, the product is not repeated.
+    """
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
