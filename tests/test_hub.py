@@ -52,6 +52,8 @@ def test_what_was_downloaded_works_without_the_hub(hub, klein, photos, tmp_path)
     hub.is_up = False
     assert latentsmith.cache(photos, "klein-4b", device="cpu")["text"] == {"encoded": 0, "reused": 4}
     with pytest.raises(LatentsmithError, match=r"transformer.* has not been downloaded, and the Hub cannot be reached"):
+        open_model("klein-4b").denoiser_files.identity()
+    with pytest.raises(LatentsmithError, match="has not been downloaded, and the Hub cannot be reached"):
         latentsmith.train(photos, "klein-4b", tmp_path / "run", **QUIET)
     hub.is_up = True
     latentsmith.train(photos, "klein-4b", tmp_path / "run", **QUIET)

@@ -6,6 +6,7 @@ import types
 
 import diffusers
 import fsspec
+import numpy as np
 import pytest
 import torch
 from diffusers.loaders import single_file_utils as converters
@@ -87,8 +88,9 @@ def test_a_ckpt_with_all_that_training_leaves_runs_no_code(plain, lend, tmp_path
 
     lightning = types.ModuleType("lightning_callbacks")
     lightning.ModelCheckpoint = type("ModelCheckpoint", (), {"__module__": lightning.__name__})
+    lightning.AttributeDict = type("AttributeDict", (dict,), {"__module__": lightning.__name__})
     tensors, callback = plain("sd15"), lightning.ModelCheckpoint()
-    callback.best = 0.1
+    callback.best, callback.settings = np.float64(0.1), lightning.AttributeDict(lr=1e-4, steps=2)
     state = {
         key.replace(".text_model.", "."): tensor for key, tensor in tensors.items()
     }  # As older transformers had it.
@@ -106,7 +108,7 @@ def test_a_ckpt_with_all_that_training_leaves_runs_no_code(plain, lend, tmp_path
         callbacks = {lightning.ModelCheckpoint: {"score": torch.ones(())}, "object": callback, "trap": Touch()}
         torch.save({"state_dict": state, "global_step": 840000, "callbacks": callbacks}, tmp_path / "v1-5.ckpt")
     assert same(tmp_path / "v1-5.ckpt", lend("sd15")) and not (tmp_path / "ran").exists()
-    torch.save({"state_dict": tensors}, tmp_path / "old.ckpt", _use_new_zipfile_serialization=False)
+    torch.save(tensors | {"global_step": 7}, tmp_path / "old.ckpt", _use_new_zipfile_serialization=False)
     assert same(tmp_path / "old.ckpt", lend("sd15"))
     (tmp_path / "trap.ckpt").write_bytes(pickle.dumps(Touch(), 2))
     with pytest.raises(LatentsmithError, match="more than tensors"):
@@ -200,6 +202,12 @@ def test_what_a_file_lacks_comes_from_the_hub_or_is_asked_for(plain, lend, hub, 
     assert same(path, lend("klein", "klein-4b")) and not [file for file in hub.downloaded if "transformer/diff" in file]
 
 
+def test_a_worker_can_be_sent_a_model_made_of_files(plain, lend, tmp_path):
+    model, path = lend("sdxl"), saved(plain("sdxl"), tmp_path / "a.safetensors")
+    text = pickle.loads(pickle.dumps(open_model(path))).text
+    torch.testing.assert_close(text.load(CPU).encode(["a fox"]), stock.conditioning(stock.load(model), ["a fox"]))
+
+
 def test_an_unreleased_size_with_nothing_to_settle_it_is_announced(plain, hub, tmp_path, capsys):
     open_model(saved(plain("sd15"), tmp_path / "a.safetensors"))
     assert "are assumed" in capsys.readouterr().err
@@ -224,7 +232,24 @@ def test_a_scaled_fp8_t5_replaces_a_folders_own(models, tmp_path, cli):
     packed, values = scaled_fp8(weights(models("flux1-schnell", seed=1) / "text_encoder_2"), "scale_weight")
     pipeline, path = stock.load(models("flux1-schnell")), saved(packed, tmp_path / "t5xxl_fp8.safetensors")
     pipeline.text_encoder_2.load_state_dict(values | {"encoder.embed_tokens.weight": values["shared.weight"]})
-    vectors = latentsmith.embed(["a fox"], models("flux1-schnell"), text_encoder=[path], device="cpu")
+    (tmp_path / "captions.txt").write_text("a fox")
+    out = tmp_path / "vectors.safetensors"
+    assert (
+        cli(
+            "embed",
+            tmp_path / "captions.txt",
+            "--model",
+            models("flux1-schnell"),
+            "--text-encoder",
+            path,
+            "--out",
+            out,
+            "--device",
+            "cpu",
+        ).code
+        == 0
+    )
+    vectors = latentsmith.read_embeddings(out)
     torch.testing.assert_close(vectors["a fox"], {k: t[0] for k, t in stock.conditioning(pipeline, ["a fox"]).items()})
 
 

@@ -146,6 +146,8 @@ def embed(
     pooling: Literal["full_concat", "mean_pooling", "pool_every_n_layers_and_concat"] | None = None,
     layers: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     length: int | None = None,
+    text_encoder: TextEncoder = None,
+    model_yaml: ModelYaml = None,
     force: bool = False,
     store: Store = None,
     ray: Ray = None,
@@ -165,6 +167,7 @@ def embed(
         force: Overwrite --out.
     """
     options: dict[str, Any] = {"pooling": pooling, "layers": layers, "length": length, "ray": ray, "workers": workers}
+    options |= {"text_encoder": text_encoder or (), "model_yaml": model_yaml}
     summary = latentsmith.embed(
         captions, model, out=out, force=force, store=store, device=device, dtype=dtype, **options
     ).summary

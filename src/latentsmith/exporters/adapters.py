@@ -40,7 +40,7 @@ def _export(source: Source, out: Path, spelling: Spelling, verify: bool, dtype: 
     if not all_finite(tensors):
         raise LatentsmithError("At these strengths the LoRA is too large for its dtype. Use --dtype float32.")
     check_file_destination(out, source, size := size_in_bytes(tensors), "lora")
-    with atomic(out) as scratch:
+    with atomic(out.resolve()) as scratch:
         write_tensors(scratch, tensors, _metadata(source, tensors, out))
         errors = compare_adapters(source, read_adapters(scratch, keys), chosen) if verify else None
         release_memory()  # That closes the file, which Windows does not rename while it is open.

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from latentsmith.errors import LatentsmithError
+from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.exporters.source import Source
 from latentsmith.runtime.files import nearest_folder
 from latentsmith.runtime.tensor_files import open_tensors
@@ -19,7 +19,8 @@ def check_destination(out: Path, source: Source, size: int, is_earlier_export: C
     for each in source.inputs:
         if each.resolve().is_relative_to(place) or (out.exists() and out.samefile(each)):
             raise LatentsmithError(f"Writing {out} would replace {each}, which it is made from. Choose another --out.")
-    is_empty = out.is_dir() and not any(out.iterdir())
+    with explain_os_errors(f"read {out}"):
+        is_empty = out.is_dir() and not any(out.iterdir())
     if os.path.lexists(out) and not is_empty and not is_earlier_export(out):
         raise LatentsmithError(
             f"{out} exists, and is not just an earlier export of this kind. Remove it, or choose another --out."

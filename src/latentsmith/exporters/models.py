@@ -33,7 +33,7 @@ def export_diffusers(source: Source, out: Path, *, verify: bool, dtype: str | No
     weights = {folder: stored_as(read_weights(part), chosen) for folder, part in networks(family).items()}
     size = sum(map(size_in_bytes, weights.values()))
     check_destination(out, source, size, _is_earlier_folder)
-    with atomic(out) as scratch:
+    with atomic(out.resolve()) as scratch:
         scratch.mkdir()
         note(f"Writing {size / 1e9:.2f} GB to {out}")
         save_model(scratch, family, weights[family.denoiser_folder], chosen, source.metadata)
@@ -56,7 +56,7 @@ def export_single_file(source: Source, out: Path, *, verify: bool, dtype: str | 
     check_file_destination(out, source, size := size_in_bytes(tensors), "single-file")
     if left_out := [folder for folder in networks(family) if folder not in layout]:
         note(f"Like the released files, this one has no {' or '.join(left_out)}. See --vae and --text-encoder.")
-    with atomic(out) as scratch:
+    with atomic(out.resolve()) as scratch:
         note(f"Writing {size / 1e9:.2f} GB to {out}")
         write_tensors(scratch, tensors, source.metadata | export_tag("single-file") | documents)
         errors = _verify(source, scratch, layout, chosen) if verify else None

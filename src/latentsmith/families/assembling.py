@@ -56,8 +56,10 @@ class Assembler:
             )
         family, release = self._release(denoisers[0], checkpoint)
         hub = family.aliases[release.alias]
-        self._pipelines = self._pipelines or [Lender(hub, self._connect, f"{file.name} has no configs", "give them")]
+        self._pipelines = self._pipelines or [Lender(hub, self._connect)]
         source = self._configs_of(denoisers[0], family.denoiser_folder, checkpoint)
+        if release.caveat and not source:
+            note(f"{file.name} {release.caveat}")
         assumed = {key: value for key, value in release.denoiser.items() if key == "sample_size"}
         denoiser = self._part(denoisers[0], family.denoiser_folder, source, assumed)
         original = self._original(file, denoiser.config, family)

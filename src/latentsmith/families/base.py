@@ -50,6 +50,7 @@ class Release(NamedTuple):
     pipeline: Config
     scheduler: Config
     vae: Config
+    caveat: str = ""  # What to tell whoever opens such a file.
 
 
 Layout = dict[str, tuple[str, Scheme]]  # The prefix and the names that a single file gives each part, by its folder.

@@ -55,6 +55,7 @@ DEV_INDEX = pipeline_index(
     diffusers=PARTS,
     transformers={"text_encoder": "Mistral3ForConditionalGeneration", "tokenizer": "PixtralProcessor"},
 )
+DISTILLED = "has the shapes of base and distilled klein alike. If it is distilled, sample with --steps 4 --guidance 1."
 
 
 def _release(alias: str, index: Config, heads: int, double: int, single: int, text: int) -> Release:
@@ -64,8 +65,9 @@ def _release(alias: str, index: Config, heads: int, double: int, single: int, te
         "num_single_layers": single,
         "joint_attention_dim": text,
     }
-    kind = {"_class_name": "Flux2Transformer2DModel", "in_channels": 128, "guidance_embeds": index is DEV_INDEX}
-    return Release(alias, kind | sizes, index, bfl.SHIFTED_SCHEDULE, {"sample_size": 1024})
+    is_dev = index is DEV_INDEX
+    kind = {"_class_name": "Flux2Transformer2DModel", "in_channels": 128, "guidance_embeds": is_dev}
+    return Release(alias, kind | sizes, index, bfl.SHIFTED_SCHEDULE, {"sample_size": 1024}, "" if is_dev else DISTILLED)
 
 
 def empirical_mu(tokens: int, steps: int) -> float:
@@ -152,7 +154,6 @@ class Flux2Klein(Flux2):
         "klein-9b-distilled": "black-forest-labs/FLUX.2-klein-9B",
     }
     language_model, reading = "qwen3", KLEIN_READING
-    # A distilled model has its base's shapes, so a single file is taken for the base.
     releases = (
         _release("klein-4b", KLEIN_INDEX, heads=24, double=5, single=20, text=7680),
         _release("klein-9b", KLEIN_INDEX, heads=32, double=8, single=24, text=12288),

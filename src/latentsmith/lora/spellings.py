@@ -49,7 +49,8 @@ def read_adapters(path: Path, keys: KeyMap) -> dict[str, Adapter]:
     sizes = {name: (len(up), down[0].numel()) for name, (down, up) in factors.items()}
     targets = find_targets(sizes, keys)
     if strangers := [name for name in factors if name not in targets or not fits(sizes[name], targets[name], keys)]:
-        hint = keys.suggest({name: size for name, size in sizes.items() if _split(name)[0] == DENOISER}, metadata)
+        denoisers = {name: size for name, size in sizes.items() if _split(name)[0] == DENOISER}
+        hint = "" if denoisers.keys().isdisjoint(strangers) else keys.suggest(denoisers, metadata)
         raise LatentsmithError(
             f"The LoRA {path} does not fit this model: there is no module of the right size for {some(strangers, 3)}. "
             f"{hint or 'Use it with the model that it was trained on.'}"

@@ -2,7 +2,9 @@
 
 import pickle
 import re
+import threading
 import zipfile
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -23,6 +25,7 @@ FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALES = ("weight_scale", "scale_weight")  # ComfyUI's name, and its older one.
 # What fp8 files carry for fp8 matrix products, which a weight that has been scaled back has no use for.
 FP8_EXTRAS = r"(.+\.)?(input_scale|scale_input|comfy_quant|scaled_fp8)"
+UNPICKLING = threading.Lock()  # The names that PyTorch admits are one list for all threads.
 BETTER_FILE = "Use the model's bf16, fp16 or fp8 safetensors file; --quantize makes it small as it loads."
 
 
@@ -87,23 +90,33 @@ class _Inert:
     def __setstate__(self, _: object) -> None: ...
 
 
+class _InertDict:
+    """The same, for a kind of dict. PyTorch lets a pickle put items only into the standard ones."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
 def _open_pickle(path: Path) -> Weights:
     """`weights_only` runs no code. Only PyTorch's zip format, the default since 2020, can be mapped."""
     refusal = f"{path} is damaged, or holds more than tensors. Get it again, or use a safetensors copy."
     is_zip = zipfile.is_zipfile(path)
     try:
         foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
-        with torch.serialization.safe_globals([(_Inert, name) for name in foreign]):
+        stand_ins = [(_InertDict if name.lower().endswith("dict") else _Inert, name) for name in foreign]
+        with UNPICKLING, torch.serialization.safe_globals(list(stand_ins)):
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise LatentsmithError(refusal) from error
     if isinstance(state, dict) and isinstance(state.get("state_dict"), dict):
-        # Some merging tools leave an empty `state_dict` inside the real one.
-        state = {key: value for key, value in state["state_dict"].items() if key != "state_dict"}
-    is_plain = isinstance(state, dict) and all(isinstance(k, str) and torch.is_tensor(v) for k, v in state.items())
-    if not is_plain:
+        state = state["state_dict"]
+    if not isinstance(state, dict):
         raise LatentsmithError(refusal)
-    return {key: Lazy(tuple(tensor.shape), tensor.dtype, tensor.detach) for key, tensor in state.items()}
+    # Trainers leave their step beside the tensors, and merging tools an empty second `state_dict`.
+    tensors = {k: v for k, v in state.items() if k != "state_dict" and not isinstance(v, int | float | str | None)}
+    if not all(isinstance(key, str) and torch.is_tensor(value) for key, value in tensors.items()):
+        raise LatentsmithError(refusal)
+    return {key: Lazy(tuple(tensor.shape), tensor.dtype, tensor.detach) for key, tensor in tensors.items()}
 
 
 def scaled_back(tensors: Weights, path: Path) -> Weights:
@@ -120,7 +133,8 @@ def scaled_back(tensors: Weights, path: Path) -> Weights:
         is_by_row = scale.shape in ((), (1,), (1, 1), weight.shape[:1], (*weight.shape[:1], 1))
         if not (weight.dtype.is_floating_point and scale.dtype.is_floating_point and is_by_row):
             raise LatentsmithError(
-                f"{path} packs {module} as integers or in blocks, which latentsmith does not read. {BETTER_FILE}"
+                f"{path} packs {module} as integers or in blocks, as int8, nvfp4 and mxfp8 files do, "
+                f"and latentsmith does not read those. {BETTER_FILE}"
             )
         plain[f"{module}.weight"] = weight._replace(read=partial(_scale, weight.read, scale.read))
         del plain[key]

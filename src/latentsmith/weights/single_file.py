@@ -16,6 +16,7 @@ from filelock import FileLock
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.runtime.files import cache_home, write_atomically
 from latentsmith.runtime.memo import Memo, local_stamp
+from latentsmith.runtime.progress import note
 from latentsmith.runtime.stored import SCALES, Shapes, Weights, open_stored, shapes_of
 from latentsmith.runtime.tensor_files import tensor_bytes
 from latentsmith.weights.component import Component, essential
@@ -181,15 +182,18 @@ def unpack_documents(metadata: Mapping[str, str], whose: str) -> dict[str, bytes
 class Lender(Repository):
     """A model on the Hub that has what a single file lacks. It is asked only when that is needed."""
 
-    def __init__(self, name: str, connect: Callable[[str], Repository], lacks: str, advice: str) -> None:
+    def __init__(self, name: str, connect: Callable[[str], Repository], lacks: str = "", advice: str = "") -> None:
         self.name, self._connect, self._lacks, self._advice = name, connect, lacks, advice
 
     @cached_property
     def _repository(self) -> Repository:
         try:
-            return self._connect(self.name)
+            repository = self._connect(self.name)
         except LatentsmithError as error:
             raise self._explained(error) from error
+        if self._lacks:
+            note(f"{self._lacks}, so it is taken from {self.name}.")
+        return repository
 
     def _explained(self, error: LatentsmithError) -> LatentsmithError:
         return LatentsmithError(f"{self._lacks}, so it is taken from {self.name}. {error} Or {self._advice}.")
