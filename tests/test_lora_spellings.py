@@ -212,8 +212,12 @@ def test_layers_that_are_never_loaded_may_be_adapted_but_must_exist(models, tmp_
         return saved(tensors, tmp_path / "a.safetensors")
 
     model, first = models("klein"), "model.layers.0.mlp.up_proj"
-    image = ours(model, steps=1, lora=lora(first, "model.layers.30.mlp.up_proj", "lm_head"))
-    assert image.tobytes() == ours(model, steps=1, lora=lora(first)).tobytes() != ours(model, steps=1).tobytes()
+    image = ours(model, steps=1, guidance=1.0, lora=lora(first, "model.layers.30.mlp.up_proj", "lm_head"))
+    assert (
+        image.tobytes()
+        == ours(model, steps=1, guidance=1.0, lora=lora(first)).tobytes()
+        != ours(model, steps=1, guidance=1.0).tobytes()
+    )
     with pytest.raises(LatentsmithError, match=r"no module .*layers\.36"):
         ours(model, lora=lora("model.layers.36.mlp.up_proj"))
 

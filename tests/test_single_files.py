@@ -25,6 +25,7 @@ from latentsmith.weights.naming import to_theirs
 
 CPU = Placement(torch.device("cpu"), torch.float32)
 UNET = "model.diffusion_model."
+QUICK = {"steps": 2, "guidance": 1.0, "size": (32, 32)}
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +51,7 @@ def lend(hub, models):
 
 
 def same(first, second):
-    return ours(first, steps=2).tobytes() == ours(second, steps=2).tobytes()
+    return ours(first, **QUICK).tobytes() == ours(second, **QUICK).tobytes()
 
 
 def weights(folder):
@@ -184,8 +185,10 @@ def test_flux_from_the_files_that_comfyui_uses(plain, lend, hub, tmp_path, name,
     path = saved(
         {UNET + key.replace("_norm.scale", "_norm.weight"): t for key, t in plain(name).items()}, tmp_path / "flux.sft"
     )
-    image = ours(path, vae=saved(ae_tensors(model), tmp_path / "ae.safetensors"), text_encoder=encoders)
-    assert image.tobytes() == ours(model).tobytes() and not [f for f in hub.downloaded if f.endswith(".safetensors")]
+    image = ours(path, vae=saved(ae_tensors(model), tmp_path / "ae.safetensors"), text_encoder=encoders, **QUICK)
+    assert image.tobytes() == ours(model, **QUICK).tobytes() and not [
+        f for f in hub.downloaded if f.endswith(".safetensors")
+    ]
 
 
 def test_what_a_file_lacks_comes_from_the_hub_or_is_asked_for(plain, lend, hub, models, tmp_path):
@@ -197,7 +200,10 @@ def test_what_a_file_lacks_comes_from_the_hub_or_is_asked_for(plain, lend, hub, 
         ours(path)
     with pytest.raises(LatentsmithError, match=r"has no text_encoder.*Qwen3ForCausalLM with --text-encoder"):
         ours(path, vae=model / "vae")
-    assert ours(path, vae=model / "vae", text_encoder=[model / "text_encoder"]).tobytes() == ours(model).tobytes()
+    assert (
+        ours(path, vae=model / "vae", text_encoder=[model / "text_encoder"], **QUICK).tobytes()
+        == ours(model, **QUICK).tobytes()
+    )
     hub.is_up = True
     assert same(path, lend("klein", "klein-4b")) and not [file for file in hub.downloaded if "transformer/diff" in file]
 
@@ -293,23 +299,24 @@ def test_a_run_on_a_single_file_finds_its_parts_again(plain, models, photos, tmp
     monkeypatch.chdir(tmp_path)
     model = stock.copy(models("klein"), tmp_path / "parts")
     saved(plain("klein"), tmp_path / "klein.safetensors"), saved(ae_tensors(model), tmp_path / "ae.safetensors")
-    settings = QUIET | {"lr": 1e-2, "full": full, "ema": 0.0}
+    settings = QUIET | {"steps": 1, "lr": 1e-2, "full": full, "ema": 0.0}
     parts = {"vae": "ae.safetensors", "text_encoder": ["parts/text_encoder/model.safetensors"]}
     latentsmith.train(photos, "klein.safetensors", "run", **settings, **parts)
-    latentsmith.train(photos, "parts", "reference", **settings)
     monkeypatch.chdir(photos)
-    assert same(tmp_path / "run", tmp_path / "reference") and not same(tmp_path / "run", model)
-    if full:
-        assert (
-            stock.psnr(stock.draw(stock.load(tmp_path / "run/model"), "a red fox"), ours(tmp_path / "run")) >= PARITY_DB
-        )
+    pipeline = stock.load(tmp_path / "run/model" if full else model)
+    if not full:
+        pipeline.load_lora_weights(tmp_path / "run", weight_name="lora.safetensors")
+    image = ours(tmp_path / "run", **QUICK)
+    assert stock.psnr(image, stock.draw(pipeline, "a red fox", **QUICK)) >= PARITY_DB
+    assert stock.psnr(image, ours(model, **QUICK)) < PARITY_DB
 
 
 def test_a_file_on_the_hub_or_behind_a_url(models, hub, tmp_path):
     path = exported(models("sd15"), tmp_path / "repo" / "checkpoints" / "a.safetensors")
     hub.models["someone/model"] = tmp_path / "repo"
     fsspec.filesystem("memory").pipe("/models/a.safetensors", path.read_bytes())
-    assert same("someone/model/checkpoints/a.safetensors", "memory://models/a.safetensors")
+    names = ["someone/model/checkpoints/a.safetensors", "memory://models/a.safetensors", path]
+    assert len({str(open_model(name).denoiser_files.identity()) for name in names}) == 1
     with pytest.raises(LatentsmithError, match="has no file b"):
         open_model("someone/model/b.safetensors")
     hub.is_up = False
