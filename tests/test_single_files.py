@@ -195,7 +195,7 @@ def test_what_a_file_lacks_comes_from_the_hub_or_is_asked_for(plain, lend, hub, 
     path, model = saved(plain("klein"), tmp_path / "klein.safetensors"), models("klein")
     hub.is_up = False
     with pytest.raises(
-        LatentsmithError, match=r"has no VAE, so it is taken from black-forest.*cannot be reached.*--vae"
+        LatentsmithError, match=r"has no vae, so it is taken from black-forest.*cannot be reached.*--vae"
     ):
         ours(path)
     with pytest.raises(LatentsmithError, match=r"has no text_encoder.*Qwen3ForCausalLM with --text-encoder"):

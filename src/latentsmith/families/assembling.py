@@ -67,21 +67,22 @@ class Assembler:
         scheduler = (source.read_json(SCHEDULER) if source else release.scheduler) | _marked(checkpoint)
 
         parts: dict[str, Component] = {denoiser.folder: replace(denoiser, overrides=original.unet)}
-        parts |= self._encoders(checkpoint, _slots(index), hub, file)
+        parts |= self._encoders(checkpoint, _slots(index), hub)
         if self._found.vae:
             parts["vae"] = self._given_vae(self._found.vae, release.vae)
         elif held := checkpoint.of(ldm.VAE):
             parts["vae"] = self._held(held[0], "vae", checkpoint, release.vae)
         else:
             _check_channels(denoiser, release)
-            parts["vae"] = Component(
-                Lender(hub, self._connect, f"{file.name} has no VAE", "give one with --vae"), "vae"
-            )
+            parts["vae"] = self._lent(hub, "vae", "give one with --vae")
         parts["vae"] = replace(parts["vae"], overrides=original.vae)
 
         contents = {name: checkpoint.documents.read_bytes(name) for name in checkpoint.documents.files}
         contents |= {INDEX: json.dumps(index).encode(), SCHEDULER: json.dumps(scheduler | original.scheduler).encode()}
         return family, Located(Documents(file.name, contents), self._found.named, parts, self._found.loras)
+
+    def _lent(self, hub: str, folder: str, advice: str) -> Component:
+        return Component(Lender(hub, self._connect, f"{self._found.repository.name} has no {folder}", advice), folder)
 
     def _open(self, file: WeightFile) -> Checkpoint:
         return open_checkpoint(file, (*self._denoisers, ldm.VAE, *ENCODERS))
@@ -150,17 +151,13 @@ class Assembler:
             raise LatentsmithError(f"--vae takes a VAE, and {repository.name} holds {_listed(checkpoint)}.")
         return self._held(pieces[0], "vae", checkpoint, assumed)
 
-    def _encoders(self, checkpoint: Checkpoint, slots: Slots, hub: str, file: WeightFile) -> dict[str, Component]:
+    def _encoders(self, checkpoint: Checkpoint, slots: Slots, hub: str) -> dict[str, Component]:
         """From the flags, else from the file, else from the Hub. Each has its own tokenizer, or else the model's."""
         parts = self._held_encoders(checkpoint, slots) | self._given_encoders(slots)
         for folder, kind in slots.items():
-            advice = f"give a {kind} with --text-encoder"
-            part = parts.get(folder) or Component(
-                Lender(hub, self._connect, f"{file.name} has no {folder}", advice), folder
-            )
-            advice = "give --text-encoder as a folder with its tokenizer"
-            lender = Lender(hub, self._connect, f"{file.name} has no {tokenizer_folder(folder)}", advice)
-            tokenizer = _tokenizer_in(checkpoint.documents, folder) or Component(lender, tokenizer_folder(folder))
+            part = parts.get(folder) or self._lent(hub, folder, f"give a {kind} with --text-encoder")
+            lent = self._lent(hub, tokenizer_folder(folder), "give --text-encoder as a folder with its tokenizer")
+            tokenizer = _tokenizer_in(checkpoint.documents, folder) or lent
             parts[folder] = replace(part, tokenizer=part.tokenizer or tokenizer)
         return parts
 
@@ -233,10 +230,10 @@ def _home(repository: Repository) -> Component | None:
 def _marked(checkpoint: Checkpoint) -> Config:
     """What the file itself says of its noise schedule, by ComfyUI's markers or Stability's model specification."""
     is_v = "v_pred" in checkpoint.markers or checkpoint.metadata.get("modelspec.prediction_type") == "v"
-    zero_signal = {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
-    return ({"prediction_type": "v_prediction"} if is_v else {}) | (
-        zero_signal if "ztsnr" in checkpoint.markers else {}
-    )
+    marked: Config = {"prediction_type": "v_prediction"} if is_v else {}
+    if "ztsnr" in checkpoint.markers:
+        marked |= {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+    return marked
 
 
 def _check_channels(denoiser: Component, release: Release) -> None:

@@ -134,22 +134,23 @@ class Locator:
             return Folder(path)
         if os.path.isfile(path):
             return WeightFile(str(path), Folder(path.parent), path.name)
-        if "--" not in name and ".." not in name:
-            from latentsmith.weights.hub import open_hub
-
-            if re.fullmatch(HUB_ID, name) and not name.endswith(WEIGHT_SUFFIXES):
-                return open_hub(name, downloads)
-            # A path under a folder that is here is a mistyped path, and not a file on the Hub.
-            if (
-                (match := re.fullmatch(HUB_FILE, name))
-                and name.endswith(WEIGHT_SUFFIXES)
-                and not os.path.isdir(match["owner"])
-            ):
-                holder = open_hub(match["model"], downloads, anchors=(match["file"],))
-                if match["file"] not in holder.files:
-                    raise LatentsmithError(f"{match['model']} has no file {match['file']}. Check the name.")
-                return WeightFile(name, holder, match["file"])
+        if "--" not in name and ".." not in name and (repository := _on_the_hub(name, downloads)):
+            return repository
         raise LatentsmithError(
             f"There is no model {name!r}.{did_you_mean(name, self.aliases)} Give a folder, a file, a Hub id like "
             f"owner/model, or one of these names: {', '.join(self.aliases)}."
         )
+
+
+def _on_the_hub(name: str, downloads: Path | None) -> Repository | None:
+    from latentsmith.weights.hub import open_hub
+
+    if not name.endswith(WEIGHT_SUFFIXES):
+        return open_hub(name, downloads) if re.fullmatch(HUB_ID, name) else None
+    match = re.fullmatch(HUB_FILE, name)
+    if not match or os.path.isdir(match["owner"]):  # Under a folder that is here, it is a mistyped path.
+        return None
+    holder = open_hub(match["model"], downloads, anchors=(match["file"],))
+    if match["file"] not in holder.files:
+        raise LatentsmithError(f"{match['model']} has no file {match['file']}. Check the name.")
+    return WeightFile(name, holder, match["file"])
