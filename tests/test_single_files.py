@@ -278,6 +278,13 @@ def test_a_vae_file_keeps_the_models_latent_scale(plain, models, tmp_path):
         assert stock.psnr(ours(models("sdxl"), vae=vae), stock.draw(pipeline, "a red fox")) >= PARITY_DB
 
 
+def test_flux2s_vae_with_the_small_decoder(models, tmp_path):
+    model = stock.copy(models("klein"), tmp_path / "model")
+    diffusers.AutoencoderKLFlux2(decoder_block_out_channels=[8, 8, 16, 16], **stock.VAE).save_pretrained(model / "vae")
+    vae = open_model(models("klein"), saved(ae_tensors(model), tmp_path / "small.safetensors")).located.vae
+    torch.testing.assert_close({key: each.read() for key, each in read_weights(vae).items()}, weights(model / "vae"))
+
+
 def test_a_recipe_depends_on_a_parts_tensors_alone(plain, lend, photos, tmp_path):
     def encoded(name, **changes):
         path = saved(plain("sd15") | changes, tmp_path / f"{name}.safetensors", {"name": name})
