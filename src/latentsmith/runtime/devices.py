@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from latentsmith.errors import LatentsmithError
+from latentsmith.runtime.allocator import return_free_pages
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -70,6 +71,7 @@ def _choose_device(name: str | None) -> torch.device:
 def release_memory() -> None:
     """Free networks that nothing refers to any more, so that the next stage has their memory."""
     gc.collect()
+    return_free_pages()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     if torch.backends.mps.is_available():

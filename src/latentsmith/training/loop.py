@@ -9,6 +9,7 @@ from functools import partial
 
 from latentsmith.errors import LatentsmithError
 from latentsmith.reports.run import RunReport
+from latentsmith.runtime.allocator import reusing_memory
 from latentsmith.runtime.progress import note, progress_bar
 from latentsmith.runtime.threads import map_ahead
 from latentsmith.store.entries import DamagedEntryError
@@ -34,6 +35,7 @@ class Loop:
     previews: Previews
     metrics: Metrics
     report: RunReport
+    is_roomy: bool
     _reported: float = -math.inf
 
     def run(self) -> None:
@@ -68,7 +70,8 @@ class Loop:
         with closing(self._upcoming()) as upcoming, progress_bar("Training", steps, trainer.step) as bar:
             while trainer.step < steps and not any(self.team.gather(should_stop())):
                 started = time.monotonic()
-                values = trainer.train_step(self.team.each(partial(next, upcoming)))
+                with reusing_memory(self.team.device, self.is_roomy):
+                    values = trainer.train_step(self.team.each(partial(next, upcoming)))
                 self.metrics.log(trainer.step, **values, seconds=round(time.monotonic() - started, 4))
                 bar.advance(detail=f"loss {values['loss']:.4f}")
                 if self._is_due(self.settings.save_every):  # First, in case a preview brings the machine down.

@@ -31,6 +31,7 @@ class MemoryPlan:
     blocks: int
     needed: float
     room: float
+    is_roomy: bool  # Whether there is memory to waste.
 
     def on(self, device: torch.device) -> "MemoryPlan":
         return replace(
@@ -92,7 +93,13 @@ def plan_memory(
     recomputed = activations.to_recompute(room.spent) if settings.gradient_checkpointing is None else most
     needed = whole.device - room.device + activations.peak(recomputed)
     return MemoryPlan(
-        replace(denoiser, trained=settings.full), text, recomputed, len(activations.kept), needed, whole.device
+        replace(denoiser, trained=settings.full),
+        text,
+        recomputed,
+        len(activations.kept),
+        needed,
+        whole.device,
+        needed < whole.spent / 2,
     )
 
 

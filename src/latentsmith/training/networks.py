@@ -7,6 +7,7 @@ from torch import nn
 
 from latentsmith.families.base import Denoiser, Family
 from latentsmith.lora.trainable import adapter_parameter, add_trainable
+from latentsmith.runtime.allocator import return_free_pages
 from latentsmith.training.activations import recomputing
 from latentsmith.training.memory import MemoryPlan
 from latentsmith.training.settings import TrainSettings
@@ -42,6 +43,7 @@ def load_trainable(family: Family, settings: TrainSettings, plan: MemoryPlan, ta
     for name, parameter in network.eval().named_parameters():
         parameter.requires_grad_(settings.full or adapter_parameter(name) is not None)
     family.speed_up_training(network)
+    return_free_pages()
     if plan.recomputed:
         network.enable_gradient_checkpointing(recomputing(network, plan.recomputed))
     return family.denoiser_class(network)

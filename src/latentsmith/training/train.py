@@ -126,6 +126,7 @@ def _assemble(
         Previews(folder.previews, prepared.previews, captions, family, placement, settings, team),
         Metrics(folder.metrics if team.is_leader else None, prepared.metrics, accelerator),
         RunReport(folder.report, settings.model_dump(exclude_none=True), prompts, prepared.gallery),
+        plan.is_roomy,
     )
 
 

@@ -14,7 +14,6 @@ from torch.nn.parallel import DistributedDataParallel
 from latentsmith.diffusion.process import Process
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Denoiser
-from latentsmith.runtime.allocator import reusing_memory
 from latentsmith.runtime.devices import Placement, dtype_name
 from latentsmith.runtime.sharding import gathered, shard_like
 from latentsmith.training.batches import Batch
@@ -87,7 +86,7 @@ class Trainer:
         total = torch.zeros((), device=self._placement.device)
         for batch in batches:
             may_wait = batch is not batches[-1] and self._settings.parallel == "ddp"
-            with self._in_step.no_sync() if may_wait else nullcontext(), reusing_memory(total.device):
+            with self._in_step.no_sync() if may_wait else nullcontext():
                 loss = self._loss(self._in_step, batch)
                 self._accelerator.backward(loss * self._team.size)  # Processes average their gradients.
             total += loss.detach()

@@ -101,8 +101,8 @@ class Bulk:
                 else:
                     device += count * plain
             device += sum(sorted(blocks[path] for path in streamed)[-2:]) * packed
-        if placement.quantize != "none":  # Packing a layer takes a copy in float32, beside the one that was read.
-            device += self.largest * (torch.float32.itemsize + placement.dtype.itemsize)
+        if placement.quantize != "none":  # One layer at a time is unpacked.
+            device += self.largest * placement.dtype.itemsize
         return (device, host) if placement.device.type == "cuda" else (device + host, 0)
 
 

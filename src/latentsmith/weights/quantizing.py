@@ -9,6 +9,7 @@ from latentsmith.runtime.extras import bitsandbytes
 
 Parts = tuple[torch.Tensor, ...]
 NF4_BLOCK = 64
+CHUNK_VALUES = 2**20  # A matrix is packed a part at a time, which stays in a CPU's cache and needs no whole copy.
 
 
 class Form(ABC):
@@ -42,12 +43,14 @@ class RowScaled(Form):
     largest: float
 
     def pack(self, weight: torch.Tensor, dtype: torch.dtype) -> Parts:
-        values = weight.to(torch.float32, copy=True)
-        peaks = torch.linalg.vector_norm(values, torch.inf, dim=1, keepdim=True)
-        limits = torch.finfo(dtype)
-        scale = (peaks / self.largest).clamp(min=limits.tiny * limits.eps).to(dtype)  # Rounded before it is divided by.
-        values.div_(scale).clamp_(-self.largest, self.largest)
-        return (values if self.codes.is_floating_point else values.round_()).to(self.codes), scale
+        codes, scales = weight.new_empty(weight.shape, dtype=self.codes), weight.new_empty(len(weight), 1, dtype=dtype)
+        limits, rows = torch.finfo(dtype), max(CHUNK_VALUES // weight.shape[1], 1)
+        for part, code, scale in zip(weight.split(rows), codes.split(rows), scales.split(rows), strict=True):
+            values = part.to(torch.float32, copy=True)
+            scale.copy_((values.abs().amax(1, keepdim=True) / self.largest).clamp_(min=limits.tiny * limits.eps))
+            values.div_(scale).clamp_(-self.largest, self.largest)  # By the scale as it was rounded.
+            code.copy_(values if self.codes.is_floating_point else values.round_())
+        return codes, scales
 
     def unpack(self, parts: Parts, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
         codes, scale = parts
