@@ -155,3 +155,9 @@ def test_a_drive_letter_is_not_a_strength(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / r"C:\a b.safetensors").touch()
     assert [strength for _, strength in parse_loras([r"C:\a b.safetensors", r"C:\a b.safetensors:0.8"])] == [1.0, 0.8]
+
+
+@pytest.mark.parametrize("name", ["adapter_model", "pytorch_lora_weights", "lora"])
+def test_a_folder_stands_for_the_lora_in_it(tmp_path, name):
+    (tmp_path / f"{name}.safetensors").touch()
+    assert parse_loras(f"{tmp_path}:0.5") == [(tmp_path / f"{name}.safetensors", 0.5)]

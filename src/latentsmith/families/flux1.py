@@ -4,6 +4,7 @@ from functools import cached_property, partial
 from typing import ClassVar
 
 import torch
+from torch import nn
 from torch.nn import functional
 
 from latentsmith.diffusion.flow import Flow
@@ -13,6 +14,7 @@ from latentsmith.families import bfl, ldm
 from latentsmith.families.autoencoder import Autoencoder
 from latentsmith.families.base import Configs, Denoiser, Family, Layout, Release, Spec, pipeline_index
 from latentsmith.families.encoder_files import CLIP, T5
+from latentsmith.families.flux_layers import use_lean_norms
 from latentsmith.families.text import ClipTower, T5Tower, TextModel
 from latentsmith.lora.keys import DENOISER, Spelling, Spellings
 
@@ -147,6 +149,9 @@ class Flux1(Family):
     @cached_property
     def process(self) -> Flow:
         return Flow(self.scheduler_config, packing=self.packing)
+
+    def speed_up_training(self, network: nn.Module) -> None:
+        use_lean_norms(network)
 
     def step_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
         batch, channels, height, width = shape  # diffusers' latents are tokens by then.

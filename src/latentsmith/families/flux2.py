@@ -13,7 +13,7 @@ from latentsmith.encoders.language_model import Reading
 from latentsmith.families import bfl
 from latentsmith.families.autoencoder import Autoencoder
 from latentsmith.families.base import Configs, Denoiser, Family, Layout, Release, Spec, pipeline_index
-from latentsmith.families.flux_layers import use_lean_layers
+from latentsmith.families.flux_layers import use_lean_flux2_blocks
 from latentsmith.families.text import LanguageTower, TextModel
 from latentsmith.lora.keys import DENOISER, Spelling, Spellings
 from latentsmith.weights.single_file import Config
@@ -138,7 +138,7 @@ class Flux2(Family):
         return Flow(self.scheduler_config, empirical_mu)
 
     def speed_up_training(self, network: nn.Module) -> None:
-        use_lean_layers(network)
+        use_lean_flux2_blocks(network)
 
     def step_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
         batch, channels, height, width = shape  # diffusers' latents are tokens by then, with channels last.

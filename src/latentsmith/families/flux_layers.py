@@ -1,4 +1,4 @@
-"""FLUX.2's single blocks, which are four fifths of its work, with fewer passes over memory during training.
+"""Training with fewer passes over memory: FLUX's norms, and FLUX.2's single blocks, which are most of its work.
 
 The modules and their weights stay diffusers' own, and so do the results, up to rounding.
 """
@@ -15,13 +15,18 @@ from latentsmith.runtime.recomputing import not_recomputed
 Rotation = tuple[torch.Tensor, torch.Tensor]  # Cosines and sines, each repeated for the two values of a pair.
 
 
-def use_lean_layers(network: Any) -> None:
+def use_lean_norms(network: Any) -> None:
+    for module in network.modules():
+        if type(module).__name__ == "RMSNorm":
+            module.forward = MethodType(_rms_norm, module)
+
+
+def use_lean_flux2_blocks(network: Any) -> None:
+    use_lean_norms(network)
     for module in network.modules():
         if type(module).__name__ == "Flux2SwiGLU":
             module.forward = _swiglu
-        elif type(module).__name__ == "RMSNorm":
-            module.forward = MethodType(_rms_norm, module)
-    for block in getattr(network, "single_transformer_blocks", ()):
+    for block in network.single_transformer_blocks:
         block.forward = MethodType(_single_block, block)
 
 

@@ -15,6 +15,7 @@ from latentsmith.runtime.progress import note
 from latentsmith.runtime.runs import RunFolder
 
 MAX_SIDE = 8192
+FOLDER_LORAS = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")  # As peft and diffusers save them.
 Size = str | int | tuple[int, int]
 LoraChoice = PathLike | tuple[PathLike, float]
 
@@ -70,7 +71,7 @@ def _parse_size(size: Size, multiple: int) -> tuple[int, int]:
 
 
 def parse_loras(choices: LoraChoice | Sequence[LoraChoice]) -> list[tuple[Path, float]]:
-    """Each choice is `FILE`, `FILE:STRENGTH` or a pair. A run folder stands for its LoRA."""
+    """Each choice is `FILE`, `FILE:STRENGTH` or a pair. A folder stands for the LoRA in it."""
     is_pair = isinstance(choices, tuple) and len(choices) == 2 and isinstance(choices[1], int | float)
     listed = [choices] if is_pair or isinstance(choices, str | os.PathLike) else choices
     return [_parse_lora(choice) for choice in listed]  # type: ignore[arg-type]
@@ -85,7 +86,8 @@ def _parse_lora(choice: LoraChoice) -> tuple[Path, float]:
         if not os.path.exists(name) and (match := re.fullmatch(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)", name)):
             name, strength = match[1], float(match[2])
     path = Path(absolute(name))
-    path = RunFolder(path).lora if os.path.isdir(path) else path
+    if os.path.isdir(path):
+        path = next((path / file for file in FOLDER_LORAS if os.path.isfile(path / file)), RunFolder(path).lora)
     if not os.path.isfile(path):
         raise LatentsmithError(
             f"There is no LoRA at {path}. Give FILE or FILE:STRENGTH, such as style.safetensors:0.8."
