@@ -1,5 +1,6 @@
 """What training and sampling need to know about a model's noise."""
 
+import inspect
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
@@ -58,9 +59,9 @@ class Process(ABC):
     def _scheduler(self, name: str, **overrides: Any) -> Any:
         import diffusers
 
-        # Asking for the unused keys back keeps diffusers from warning about another scheduler's settings.
         kind = getattr(diffusers, name)
-        return kind.from_config(self.config | overrides, return_unused_kwargs=True)[0]
+        taken = inspect.signature(kind.__init__).parameters  # diffusers warns about another scheduler's settings.
+        return kind(**{key: value for key, value in (self.config | overrides).items() if key in taken})
 
     def _dpm_scheduler(self, **overrides: Any) -> Any:
         """The model's config may be for another variant of this solver."""

@@ -195,7 +195,11 @@ class Family(ABC):
 
     def step_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
         """The noise that a sampler adds between steps, drawn as the family's diffusers pipeline draws it."""
-        return torch.randn(shape, generator=generator)
+        return self.arrange_step_noise(torch.randn(shape, generator=generator))
+
+    def arrange_step_noise(self, drawn: torch.Tensor) -> torch.Tensor:
+        """Move each number, of noise that was drawn in the latents' shape, to where that pipeline would have it."""
+        return drawn
 
     def dump_record(self, latents: torch.Tensor, conditioning: Conditioning) -> dict[str, torch.Tensor]:
         """One sample of `store dump`, as training scripts for this family expect it."""

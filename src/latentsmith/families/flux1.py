@@ -153,9 +153,9 @@ class Flux1(Family):
     def speed_up_training(self, network: nn.Module) -> None:
         use_lean_norms(network)
 
-    def step_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
-        batch, channels, height, width = shape  # diffusers' latents are tokens by then.
-        return unpack(torch.randn((batch, height * width // 4, channels * 4), generator=generator), shape)
+    def arrange_step_noise(self, drawn: torch.Tensor) -> torch.Tensor:
+        batch, channels, height, width = drawn.shape  # diffusers' latents are tokens by then.
+        return unpack(drawn.view(batch, height * width // 4, channels * 4), drawn.shape)
 
     def dump_record(self, latents: torch.Tensor, conditioning: Conditioning) -> dict[str, torch.Tensor]:
         tokens, ids = pack(latents[None])

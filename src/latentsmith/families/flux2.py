@@ -140,9 +140,9 @@ class Flux2(Family):
     def speed_up_training(self, network: nn.Module) -> None:
         use_lean_flux2_blocks(network)
 
-    def step_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
-        batch, channels, height, width = shape  # diffusers' latents are tokens by then, with channels last.
-        return torch.randn((batch, height, width, channels), generator=generator).permute(0, 3, 1, 2)
+    def arrange_step_noise(self, drawn: torch.Tensor) -> torch.Tensor:
+        batch, channels, height, width = drawn.shape  # diffusers' latents are tokens by then, with channels last.
+        return drawn.view(batch, height, width, channels).permute(0, 3, 1, 2)
 
 
 class Flux2Klein(Flux2):
