@@ -1,0 +1,1 @@
+"""A model as a static folder that draws pictures in a browser."""

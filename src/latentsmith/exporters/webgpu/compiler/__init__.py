@@ -1,0 +1,1 @@
+"""From a captured graph to WGSL dispatches, in passes. `program.compile_graph` runs them in order."""

@@ -1,0 +1,364 @@
+"""One rule for each ATen operator. A rule takes its `Site`, then the operator's own arguments under their own names.
+
+An argument is a `Node`, or a tensor or number if it is constant.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import torch
+
+from latentsmith.exporters.webgpu.compiler import ir
+from latentsmith.exporters.webgpu.compiler.ir import Node
+from latentsmith.exporters.webgpu.matrices import Matrix, bits_for
+
+Value = Node | torch.Tensor
+Rule = Callable[..., Any]
+RULES: dict[str, Rule] = {}
+MASKED = -1e30  # The score of a hidden key. WGSL has no infinity to rely on.
+
+
+class UnsupportedError(Exception):
+    """Its message, if it has one, names the form of the operator that is not supported."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """What tracing found at one call: stand-ins for its result and its tensor arguments, with shapes and dtypes."""
+
+    result: Any
+    arguments: Sequence[Any]
+    bits: int
+
+    @property
+    def shape(self) -> ir.Shape:
+        return tuple(self.result.shape)
+
+
+class Argmax(NamedTuple):
+    """Not yet a node: it can only choose a row, in `index`."""
+
+    scores: Node
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def require(condition: object, form: str) -> None:
+    if not condition:
+        raise UnsupportedError(form)
+
+
+def as_node(value: Value) -> Node:
+    require(not isinstance(value, Argmax), "on the result of argmax")
+    return value if isinstance(value, Node) else ir.constant(value)
+
+
+def _apply(function: str, *operands: Value | float) -> Node:
+    return ir.apply(function, *(each if isinstance(each, int | float) else as_node(each) for each in operands))
+
+
+def _elementwise(function: str) -> Rule:
+    return lambda site, *operands: _apply(function, *operands)
+
+
+for _name in ("neg", "rsqrt", "sqrt", "exp", "sin", "cos", "tanh", "sigmoid", "silu", "relu", "mul", "eq"):
+    rule(_name)(_elementwise(_name))
+
+
+@rule("add")
+def _add(site: Site, first: Value, second: Value | float, alpha: float = 1) -> Node:
+    return _apply("add", first, second if alpha == 1 else _apply("mul", second, alpha))
+
+
+@rule("sub")
+def _sub(site: Site, first: Value, second: Value | float, alpha: float = 1) -> Node:
+    return _apply("sub", first, second if alpha == 1 else _apply("mul", second, alpha))
+
+
+@rule("div")
+def _div(site: Site, first: Value, second: Value | float, rounding_mode: str | None = None) -> Node:
+    require(rounding_mode is None, "with rounding")
+    return _apply("div", first, second)
+
+
+@rule("__and__", "bitwise_and")
+def _and(site: Site, first: Value, second: Value) -> Node:
+    require(site.result.dtype == torch.bool, "on integers")
+    return _apply("mul", first, second)
+
+
+@rule("pow")
+def _pow(site: Site, base: Value, exponent: Any) -> Node:
+    require(isinstance(exponent, int | float) and exponent in (2, 3), "with an exponent other than 2 or 3")
+    return _apply("square" if exponent == 2 else "cube", base)
+
+
+@rule("gelu")
+def _gelu(site: Site, source: Node, approximate: str = "none") -> Node:
+    return _apply("gelu" if approximate == "none" else "gelu_tanh", source)
+
+
+@rule("_to_copy")
+def _convert(site: Site, source: Node, **options: Any) -> Node:
+    """Integers and truth values are held as floats, which is exact for token ids."""
+    if site.result.dtype == torch.bool:
+        return _apply("truth", source)
+    require(site.result.is_floating_point() or not site.arguments[0].is_floating_point(), "from floats to integers")
+    return source
+
+
+@rule("clone", "alias", "detach")
+def _same(site: Site, source: Node, **options: Any) -> Node:
+    return source
+
+
+@rule("getitem")
+def _item(site: Site, parts: Sequence[Node], index: int) -> Node:
+    return parts[index]
+
+
+@rule("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze")
+def _reshape(site: Site, source: Node, *arguments: Any) -> Node:
+    return ir.reshape(as_node(source), site.shape)
+
+
+@rule("expand")
+def _expand(site: Site, source: Node, *arguments: Any, **options: Any) -> Node:
+    return ir.expand(as_node(source), site.shape)
+
+
+@rule("permute")
+def _permute(site: Site, source: Node, order: Sequence[int]) -> Node:
+    return ir.permute(source, [axis % len(order) for axis in order])
+
+
+@rule("transpose")
+def _transpose(site: Site, source: Node, first: int, second: int) -> Node:
+    order = list(range(len(source.shape)))
+    order[first], order[second] = order[second], order[first]
+    return ir.permute(source, order)
+
+
+@rule("slice")
+def _slice(
+    site: Site, source: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Node:
+    require(step == 1, "with a step")
+    return ir.cut(source, dim, *slice(start, end).indices(source.shape[dim])[:2])
+
+
+@rule("select")
+def _select(site: Site, source: Node, dim: int, index: int) -> Node:
+    index %= source.shape[dim]
+    return ir.reshape(ir.cut(source, dim, index, index + 1), site.shape)
+
+
+@rule("split", "split_with_sizes")
+def _split(site: Site, source: Node, sizes: Any, dim: int = 0) -> list[Node]:
+    bounds = [0, *accumulate(part.shape[dim] for part in site.result)]
+    return [ir.cut(source, dim, start, stop) for start, stop in pairwise(bounds)]
+
+
+@rule("unbind")
+def _unbind(site: Site, source: Node, dim: int = 0) -> list[Node]:
+    return [ir.reshape(ir.cut(source, dim, at, at + 1), part.shape) for at, part in enumerate(site.result)]
+
+
+@rule("cat", "concat")
+def _cat(site: Site, parts: Sequence[Value], dim: int = 0) -> Node:
+    return ir.concat([as_node(part) for part in parts if math.prod(part.shape)], dim)
+
+
+@rule("stack")
+def _stack(site: Site, parts: Sequence[Value], dim: int = 0) -> Node:
+    return ir.concat([ir.reshape(as_node(part), ir.resized(site.shape, dim, 1)) for part in parts], dim)
+
+
+@rule("pixel_shuffle")
+def _pixel_shuffle(site: Site, source: Node, factor: int) -> Node:
+    cells = ir.reshape(source, (math.prod(site.shape[:-2]), factor, factor, *source.shape[-2:]))
+    return ir.reshape(ir.permute(cells, (0, 3, 1, 4, 2)), site.shape)
+
+
+@rule("pixel_unshuffle")
+def _pixel_unshuffle(site: Site, source: Node, factor: int) -> Node:
+    cells = ir.reshape(source, (math.prod(source.shape[:-2]), site.shape[-2], factor, site.shape[-1], factor))
+    return ir.reshape(ir.permute(cells, (0, 2, 4, 1, 3)), site.shape)
+
+
+@rule("embedding")
+def _embedding(site: Site, table: Value, ids: Node, *arguments: Any) -> Node:
+    source = ids.inputs[0] if isinstance(ids.op, ir.Reshape) else ids
+    if isinstance(table, Node) or not isinstance(source.op, ir.Input):
+        raise UnsupportedError("on anything but a stored table and the ids as they were given")
+    return Node(ir.Lookup(source.op.name, table), (), site.shape)
+
+
+@rule("argmax")
+def _argmax(site: Site, scores: Node, dim: int | None = None, keepdim: bool = False) -> Argmax:
+    require(site.result.numel() == 1, "with several results")
+    return Argmax(ir.reshape(scores, (scores.size,)))
+
+
+@rule("index")
+def _index(site: Site, source: Value, indices: Sequence[Any]) -> Node:
+    """Text encoders index in two ways: to pool at the end token, and to give a mask new axes."""
+    node = as_node(source)
+    if isinstance(indices[-1], Argmax):
+        scores = indices[-1].scores
+        require(node.shape[: len(indices)] == (*[1] * (len(indices) - 1), scores.size), "across a batch")
+        rows = ir.pad_to_vectors(ir.reshape(node, (scores.size, width := node.size // scores.size)))
+        return ir.reshape(ir.cut(Node(ir.Pick(), (scores, rows), rows.shape[1:]), 0, 0, width), site.shape)
+    require(all(isinstance(each, torch.Tensor) for each in indices), "with computed indices")
+    places = torch.arange(node.size)
+    require(places.view(node.shape)[tuple(each.cpu() for each in indices)].flatten().equal(places), "that reorders")
+    return ir.reshape(node, site.shape)
+
+
+def _channels_last(source: Node) -> Node:
+    require(source.shape[0] == 1, "on a batch")
+    rank = len(source.shape) - 1
+    return ir.permute(ir.reshape(source, source.shape[1:]), (*range(1, rank), 0))
+
+
+def _channels_first(source: Node) -> Node:
+    moved = ir.permute(source, (len(source.shape) - 1, *range(len(source.shape) - 1)))
+    return ir.reshape(moved, (1, *moved.shape))
+
+
+def _product(site: Site, source: Node, weight: Value, bias: Value | None, window: ir.Window | None = None) -> Node:
+    if isinstance(weight, Node) or isinstance(bias, Node):
+        raise UnsupportedError("with computed weights")
+    return ir.product(source, Matrix((weight,), bits_for(weight.shape, site.bits)), bias, window)
+
+
+@rule("linear")
+def _linear(site: Site, source: Node, weight: Value, bias: Value | None = None) -> Node:
+    return _product(site, source, weight, bias)
+
+
+@rule("conv2d")
+def _conv2d(
+    site: Site,
+    source: Node,
+    weight: Value,
+    bias: Value | None = None,
+    stride: Sequence[int] = (1, 1),
+    padding: Sequence[int] = (0, 0),
+    dilation: Sequence[int] = (1, 1),
+    groups: int = 1,
+) -> Node:
+    require(groups == 1 and set(dilation) == {1}, "with groups or dilation")
+    require(len(set(stride)) == 1 and not isinstance(padding, str), "with uneven strides or named padding")
+    window = ir.Window(stride[0], padding[0], padding[-1], *source.shape[2:])
+    is_linear = (*weight.shape[2:], *window[:3]) == (1, 1, 1, 0, 0)
+    return _channels_first(_product(site, _channels_last(source), weight, bias, None if is_linear else window))
+
+
+@rule("upsample_nearest2d")
+def _upsample(site: Site, source: Node, *arguments: Any) -> Node:
+    """A UNet asks for one cell less than double where a side was odd. The nearest cells are then the same."""
+    sides = zip(source.shape[2:], site.shape[2:], strict=True)
+    require(all(2 * before - after in (0, 1) for before, after in sides), "by a factor other than 2")
+    return _channels_first(Node(ir.Upsample(), (_channels_last(source),), (*site.shape[2:], site.shape[1])))
+
+
+@rule("scaled_dot_product_attention")
+def _attention(
+    site: Site,
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Node:
+    require(len(query.shape) == 4 and query.shape[0] == 1, "on a batch")
+    require(not dropout_p and value.shape[3] == query.shape[3], "with dropout, or with values of another depth")
+    _, heads, queries, depth = query.shape
+
+    def by_head(tokens: Value) -> Node:
+        _, shared, count, _ = tokens.shape
+        repeated = ir.expand(
+            ir.reshape(as_node(tokens), (shared, 1, count, depth)), (shared, heads // shared, count, depth)
+        )
+        return ir.pad_to_vectors(ir.reshape(repeated if shared < heads else as_node(tokens), (heads, count, depth)))
+
+    inputs = [by_head(query), by_head(key), by_head(value)]
+    if is_causal:
+        inputs.append(ir.constant(torch.full((1, queries, key.shape[2]), MASKED).triu(1)))
+    elif attn_mask is not None:
+        inputs.append(_bias(attn_mask, is_boolean=site.arguments[-1].dtype == torch.bool))
+    attended = Node(ir.Attention(depth**-0.5 if scale is None else scale), tuple(inputs), inputs[0].shape)
+    return ir.reshape(ir.cut(attended, 2, 0, depth), site.shape)
+
+
+def _bias(mask: Value, is_boolean: bool) -> Node:
+    shape = (1, 1, *mask.shape)[-3:]
+    if isinstance(mask, torch.Tensor):
+        return ir.constant((torch.where(mask, 0.0, MASKED) if is_boolean else mask.clamp(min=MASKED)).reshape(shape))
+    return ir.reshape(_apply("mul", _apply("sub", 1, mask), MASKED) if is_boolean else mask, shape)
+
+
+def _affine(source: Node, weight: Value | None, bias: Value | None = None) -> Node:
+    scaled = source if weight is None else _apply("mul", source, weight)
+    return scaled if bias is None else _apply("add", scaled, bias)
+
+
+def _normalise(source: Node, shape: Sequence[int], centred: bool, epsilon: float) -> Node:
+    require(len(shape) == 1 and shape[0] % 4 == 0, "over several axes, or a width that 4 does not divide")
+    return Node(ir.Normalise(centred, epsilon), (source,), source.shape)
+
+
+@rule("layer_norm")
+def _layer_norm(
+    site: Site,
+    source: Node,
+    shape: Sequence[int],
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+    cudnn_enable: bool = True,
+) -> Node:
+    return _affine(_normalise(source, shape, True, eps), weight, bias)
+
+
+@rule("rms_norm")
+def _rms_norm(
+    site: Site, source: Node, shape: Sequence[int], weight: Value | None = None, eps: float | None = None
+) -> Node:
+    return _affine(_normalise(source, shape, False, torch.finfo(torch.float32).eps if eps is None else eps), weight)
+
+
+@rule("group_norm")
+def _group_norm(
+    site: Site,
+    source: Node,
+    groups: int,
+    weight: Value | None = None,
+    bias: Value | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Node:
+    require(source.shape[1] % 4 == 0, "on a number of channels that 4 does not divide")
+    cells = _channels_last(source)
+    statistics = Node(ir.GroupStatistics(groups, eps), (ir.moments(cells),), (2, source.shape[1]))
+    mean, inverse_deviation = (ir.cut(statistics, 0, row, row + 1) for row in range(2))
+    return _channels_first(_affine(_apply("mul", _apply("sub", cells, mean), inverse_deviation), weight, bias))
+
+
+@rule("mean")
+def _mean(site: Site, source: Node, dim: Sequence[int] | None = None, keepdim: bool = False, **options: Any) -> Node:
+    require(dim and [axis % len(source.shape) for axis in dim] == [len(source.shape) - 1], "over any axis but the last")
+    return ir.reshape(Node(ir.Mean(), (source,), (*source.shape[:-1], 1)), site.shape)

@@ -1,0 +1,65 @@
+"""The passes in order, and their result: a program, as the JSON that the runtime reads."""
+
+from dataclasses import asdict
+from typing import Any
+
+from latentsmith.exporters.capture import Captured
+from latentsmith.exporters.webgpu.compiler import kernels, wgsl
+from latentsmith.exporters.webgpu.compiler.fusion import fuse
+from latentsmith.exporters.webgpu.compiler.layout import lay_out
+from latentsmith.exporters.webgpu.compiler.lowering import lower
+from latentsmith.exporters.webgpu.compiler.memory import Plan, plan_memory, schedule
+from latentsmith.exporters.webgpu.compiler.simplify import simplify
+from latentsmith.exporters.webgpu.compiler.splitting import split, too_large
+from latentsmith.exporters.webgpu.compiler.tasks import Buffer, Port, Routine
+from latentsmith.exporters.webgpu.weights import Weights
+
+Program = dict[str, Any]  # `Program` of site/runtime/types.d.ts.
+
+
+def compile_graph(captured: Captured, weights: Weights, bits: int = 16) -> Program:
+    """The weights that the program reads are added to `weights`, unless they are there already."""
+    routine = schedule(fuse(lay_out(split(simplify(lower(captured, bits)), weights.limit))))
+    for task in routine.tasks:
+        for buffer in (*task.reads, task.output.buffer):
+            if 4 * buffer.size > weights.limit:
+                raise too_large(f"{buffer.size} values", weights.limit)
+    return _emit(routine, plan_memory(routine), weights)
+
+
+def _emit(routine: Routine, plan: Plan, weights: Weights) -> Program:
+    def locate(buffer: Buffer) -> tuple[int, int]:
+        """Its binding and its start in floats. The banks of weights are numbered after the slots."""
+        if buffer.contents is None:
+            return plan.slots[buffer], 0
+        bank, start = weights.place(buffer.contents)
+        return len(plan.sizes) + bank, start // 4
+
+    def describe(port: Port) -> dict[str, Any]:
+        if port.lookup:
+            weights.set_table(port.lookup.table)
+        return {"slot": plan.slots[port.buffer], "shape": port.shape} | (
+            {"ids": port.lookup.ids} if port.lookup else {}
+        )
+
+    shaders: dict[wgsl.Shader, int] = {}
+    dispatches = []
+    for task in routine.tasks:
+        kernel = task.kernel or kernels.elementwise(task.output.count)
+        places = {buffer: locate(buffer) for buffer in (*task.reads, task.output.buffer)}
+        dispatches.append(
+            {
+                "shader": shaders.setdefault(wgsl.shader(task, kernel), len(shaders)),
+                "bindings": [places[buffer][0] for buffer in (*task.reads, task.output.buffer)],
+                "job": wgsl.job(task, kernel, {buffer: start for buffer, (_, start) in places.items()}),
+                "groups": list(kernel.variants.values()),
+                "cost": kernel.cost,
+            }
+        )
+    return {
+        "slots": plan.sizes,
+        "inputs": {name: describe(port) for name, port in routine.inputs.items()},
+        "outputs": {name: describe(port) for name, port in routine.outputs.items()},
+        "shaders": [asdict(shader) for shader in shaders],
+        "dispatches": dispatches,
+    }

@@ -1,0 +1,139 @@
+"""Weight matrices as the kernels read them: in blocks of 4 inputs by 4 outputs, at 16, 8 or 4 bits."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import parametrize
+
+from latentsmith.errors import LatentsmithError
+
+BITS = (16, 8, 4)
+GROUP = 32  # Inputs that share a range. The quantized kernels have the same number.
+NARROW = 16  # A matrix this narrow, or this many times longer than wide, is one of a network's ends.
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """Weights of layers that read one input, each (outputs, inputs) or (outputs, inputs, height, width). Not copies."""
+
+    pieces: tuple[torch.Tensor, ...]
+    bits: int
+
+    @property
+    def outputs(self) -> int:
+        return sum(len(piece) for piece in self.pieces)
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return tuple(self.pieces[0].shape[2:]) or (1, 1)
+
+    @property
+    def depth(self) -> int:
+        """The terms of each output's sum."""
+        return math.prod(self.taps) * _round_up(self.pieces[0].shape[1], 4)
+
+    @property
+    def code_bytes(self) -> int:
+        return _round_up(self.depth * _round_up(self.outputs, 4) * self.bits // 8, 16)
+
+    @property
+    def bytes(self) -> int:
+        groups = 0 if self.bits == 16 else math.ceil(self.depth / GROUP)
+        return self.code_bytes + groups * _round_up(self.outputs, 4) * 4
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """The same in each graph of one network, while its weights live."""
+        return tuple((piece.data_ptr(), piece.shape) for piece in self.pieces)
+
+    def rows(self, start: int, stop: int) -> "Matrix":
+        pieces, low = [], 0
+        for piece in self.pieces:
+            pieces.append(piece[max(start - low, 0) : max(stop - low, 0)])
+            low += len(piece)
+        return Matrix(tuple(piece for piece in pieces if len(piece)), self.bits)
+
+    def pack(self) -> torch.Tensor:
+        """Bytes: the blocks, ordered by input and then by output; then, if quantized, the groups' ranges likewise."""
+        flat = torch.cat([_flatten(piece) for piece in self.pieces])
+        flat = functional.pad(flat, (0, 0, 0, -len(flat) % 4))
+        if self.bits == 16:
+            return _blocks(to_half(flat)).flatten().view(torch.uint8).cpu()
+        codes, span, lowest = _quantize(flat, self.bits)
+        blocks = _blocks(codes.flatten(1)[:, : self.depth].byte())
+        if self.bits == 4:  # Each odd input lies in the high halves of the bytes of the one before.
+            blocks = blocks[:, :, 0::2] | blocks[:, :, 1::2] << 4
+        ranges = torch.stack([span, lowest]).view(2, -1, 4, span.shape[1]).permute(3, 1, 0, 2)
+        padded = functional.pad(blocks.flatten(), (0, self.code_bytes - blocks.numel()))
+        return torch.cat([padded, ranges.flatten().view(torch.uint8)]).cpu()
+
+
+def bits_for(shape: Sequence[int], bits: int) -> int:
+    """The layers that lead into and out of a network are small and sensitive, so they keep 16 bits."""
+    short, long = sorted(shape[:2])
+    return 16 if short < NARROW or short * NARROW <= long else bits
+
+
+def to_half(values: torch.Tensor) -> torch.Tensor:
+    half = values.half()
+    if not half.isfinite().all():
+        raise LatentsmithError("The model has weights that are not finite in float16. Check its files and LoRAs.")
+    return half
+
+
+def rounded(weight: torch.Tensor, bits: int) -> torch.Tensor:
+    """The values that the kernels compute with."""
+    if bits == 16:
+        return weight.half().float()
+    flat = _flatten(weight)
+    codes, span, lowest = _quantize(flat, bits)
+    values = codes.mul_(span.float() / (2**bits - 1)).add_(lowest).flatten(1)[:, : flat.shape[1]]
+    return values.reshape(len(weight), *weight.shape[2:], -1).movedim(-1, 1)[:, : weight.shape[1]]
+
+
+def round_weights(network: nn.Module, bits: int, vocabulary: int = 0) -> None:
+    """Make PyTorch compute with the weights that an export holds. Each is rounded as it is used, to save memory.
+
+    Of the embeddings, only that of the `vocabulary` tokens is rounded. Those of positions become constants.
+    """
+    for layer in list(network.modules()):
+        if isinstance(layer, nn.Linear | nn.Conv2d):
+            own = bits_for(layer.weight.shape, bits)
+            parametrize.register_parametrization(layer, "weight", _Rounding(own), unsafe=True)
+        elif isinstance(layer, nn.Embedding) and layer.num_embeddings == vocabulary:
+            parametrize.register_parametrization(layer, "weight", _Rounding(16), unsafe=True)
+
+
+class _Rounding(nn.Module):
+    def __init__(self, bits: int) -> None:
+        super().__init__()
+        self.bits = bits
+
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return rounded(weight, self.bits)
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return count + -count % multiple
+
+
+def _flatten(weight: torch.Tensor) -> torch.Tensor:
+    """To (outputs, depth), tap by tap, with each tap's inputs filled up to whole vectors."""
+    return functional.pad(weight.detach().movedim(1, -1), (0, -weight.shape[1] % 4)).flatten(1)
+
+
+def _blocks(flat: torch.Tensor) -> torch.Tensor:
+    """(outputs, depth) to (depth / 4, outputs / 4, 4 inputs, 4 outputs)."""
+    return flat.reshape(len(flat) // 4, 4, -1, 4).permute(2, 0, 3, 1)
+
+
+def _quantize(flat: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Each group to the nearest of 2^bits even levels, from its lowest value across its span. Both are float16."""
+    groups = functional.pad(flat, (0, -flat.shape[1] % GROUP)).unflatten(1, (-1, GROUP)).float()
+    lowest, top = to_half(groups.amin(2, keepdim=True)), 2**bits - 1
+    span = to_half((groups.amax(2, keepdim=True) - lowest).clamp(min=torch.finfo(torch.float16).tiny))
+    return (groups - lowest).mul_(top / span.float()).round_().clamp_(0, top), span, lowest
