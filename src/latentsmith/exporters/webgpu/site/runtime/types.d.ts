@@ -1,0 +1,142 @@
+/** The files that the exporter writes, in format 1. */
+
+import type { Info, Sampler } from "../latentsmith.js";
+
+/** A file among the weights, named by its hash. Longer data is a list of parts. */
+export interface Part {
+  sha256: string;
+  bytes: number;
+}
+
+export interface Stage {
+  name: string;
+  network: string;
+  /** The path of its `Program`. */
+  program: string;
+  /** Floating-point operations in one run. */
+  cost: number;
+  /** Float32 inputs, and what PyTorch gives for them. */
+  check: Record<"inputs" | "outputs", Record<string, Part[]>>;
+}
+
+export interface Size {
+  width: number;
+  height: number;
+  /** What the denoiser is told besides the text. */
+  settings: Record<"prompt" | "negative", Record<string, number[]>>;
+  /** The rows of the schedule for 1 step, then for 2, and so on, with how many each has. */
+  schedules: Partial<Record<Sampler, { lengths: number[]; rows: Part[] }>>;
+  denoiser: Stage;
+  sampler: Stage;
+  decoder: Stage;
+}
+
+export interface Manifest {
+  format: number;
+  base: string;
+  family: string;
+  bits: number;
+  weightsUrl: string;
+  defaults: Info["defaults"];
+  guided: "against negative" | "as input" | "never";
+  /** Whether an empty negative prompt stands for zeros. */
+  zeroNegative: boolean;
+  /** The names of a schedule's columns. */
+  columns: string[];
+  /** Some of PyTorch's noise, to check ours by. */
+  noise: { seed: number; values: number[] };
+  /** A bank is one GPU buffer. A table stays on the CPU, in rows of float16. */
+  networks: Record<string, { banks: Part[][]; table: Part[] }>;
+  encoders: (Stage & { tokenizer: Part[] })[];
+  sizes: Size[];
+}
+
+export interface Port {
+  slot: number;
+  shape: number[];
+  /** Set where it takes rows of the network's table: the name of the ids that choose them. */
+  ids?: string;
+}
+
+/** Its source is `code`, the `libraries`, and any one of the `variants`. Shaders of one `kind` are tuned as one. */
+export interface Shader {
+  kind: string;
+  code: string;
+  libraries: string[];
+  variants: string[];
+}
+
+export interface Dispatch {
+  shader: number;
+  /** Slots, and after the last slot, banks. */
+  bindings: number[];
+  /** The words of `Job` in common.wgsl. */
+  job: number[];
+  /** Workgroups, for each variant. */
+  groups: number[];
+  cost: number;
+}
+
+export interface Program {
+  /** The sizes of the scratch buffers, in bytes. */
+  slots: number[];
+  inputs: Record<string, Port>;
+  outputs: Record<string, Port>;
+  shaders: Shader[];
+  dispatches: Dispatch[];
+}
+
+/** The names with underscores are those of tokenizer.json. Patterns are JavaScript's. */
+export type Normalizer =
+  | { type: "NFC" | "NFD" | "NFKC" | "NFKD" | "Lowercase" }
+  | { type: "Replace"; pattern: string; content: string }
+  | { type: "Strip"; strip_left: boolean; strip_right: boolean }
+  | { type: "Precompiled"; precompiled_charsmap: string };
+
+export type PreTokenizer =
+  | { type: "WhitespaceSplit" }
+  | { type: "Split"; pattern: string; invert: boolean }
+  | { type: "ByteLevel"; add_prefix_space: boolean; use_regex: boolean }
+  | { type: "Metaspace"; replacement: string; prepend_scheme: "always" | "first" | "never"; split: boolean };
+
+export interface BytePairs {
+  type: "BPE";
+  vocab: Record<string, number>;
+  merges: [string, string][];
+  unk_token: string | null;
+  end_of_word_suffix: string | null;
+  fuse_unk: boolean;
+  ignore_merges: boolean;
+}
+
+export interface Unigrams {
+  type: "Unigram";
+  vocab: [string, number][];
+  unk_id: number;
+}
+
+export interface AddedToken {
+  id: number;
+  content: string;
+  lstrip: boolean;
+  rstrip: boolean;
+  normalized: boolean;
+}
+
+export interface TokenizerFile {
+  /** The text before and after the prompt, and text that is taken out of it. */
+  template: [string, string];
+  removes: string;
+  added: AddedToken[];
+  normalizers: Normalizer[];
+  preTokenizers: PreTokenizer[];
+  model: BytePairs | Unigrams;
+  /** The ids before and after the text's own. */
+  opening: number[];
+  closing: number[];
+  length: number;
+  padId: number;
+  padsLeft: boolean;
+  /** What Python gives for some awkward prompts. */
+  probes: { text: string; ids: number[] }[];
+}
