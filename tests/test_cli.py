@@ -12,7 +12,7 @@ def test_help_imports_no_torch():
     script = """
 import sys
 from latentsmith.cli.main import run
-for command in ("", "cache", "embed", "train", "sample", "demo", "store", "store verify"):
+for command in ("", "cache", "embed", "train", "sample", "demo", "verify", "serve", "store", "store verify"):
     assert run([*command.split(), "--help"]) == 0
 assert "torch" not in sys.modules
 """

@@ -1,20 +1,24 @@
 """The one model here that has really learned, and the demo that teaches it more."""
 
+import json
 import random
+import sys
 from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
-from support import stock
+from support import stock, webgpu
 from support.runs import PARITY_DB, metric, ours
 
 import latentsmith
 from latentsmith.demo import scenes
 from latentsmith.demo.judge import NOTHING, judge
+from latentsmith.demo.tour import SHOWN
 
 STARTER = Path(latentsmith.__file__).parent / "starter"
+COMMANDS = {"sample", "cache", "train", "export"}
 
 
 def some_scenes(subjects, count, keep=lambda scene: True):
@@ -52,10 +56,27 @@ def test_it_follows_prompts(is_held_out):
     assert np.mean([seen == scene for seen, scene in zip(judged("starter", prompts), prompts, strict=True)]) >= 0.9
 
 
-def test_the_demo_teaches_it_a_cat(cli, tmp_path):
+def test_the_demo_teaches_it_a_cat_and_a_browser_draws_it(cli, tmp_path, monkeypatch):
+    served = []
+
+    def type_a_prompt(url):
+        with webgpu.chromium() as browser:
+            page = browser.new_page()
+            page.goto(f"{url}?steps=8&sampler=dpmpp-2m&seed=1")
+            page.get_by_text("Ready.").wait_for()
+            page.get_by_label("Prompt", exact=True).press_sequentially(f"{SHOWN[1].caption}\n")
+            page.get_by_text("Done in").wait_for(timeout=webgpu.PATIENCE)
+            served.append(judge(webgpu.canvas(page)))
+
+    def visit_and_stop(_):
+        type_a_prompt(json.loads(sys.stdout.getvalue())["url"])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("latentsmith.cli.running.sleep", visit_and_stop)
     done = cli("demo", "--out", tmp_path / "the demo", "--json")
     assert done.code == 0 and done.json["before"] == 0 and done.json["after"] >= 3
-    assert {line.split()[2] for line in done.err.splitlines() if line.startswith("$ ")} == {"sample", "cache", "train"}
+    assert {line.split()[2] for line in done.err.splitlines() if line.startswith("$ ")} == COMMANDS
+    assert json.loads(Path(done.json["site"], "verification.json").read_text())["verified"]
     with Image.open(done.json["picture"]) as sheet:
         assert sheet.width > 512
 
@@ -64,3 +85,8 @@ def test_the_demo_teaches_it_a_cat(cli, tmp_path):
     assert cats[0] == 0 and cats[1] >= 10
     first, *_, last = metric(run, "validation_loss").values()  # On pictures that it did not train on.
     assert last < 0.8 * first
+
+    latentsmith.export(run, to="webgpu", out=tmp_path / "small", bits=8, no_verify=True)
+    with webgpu.static_host(tmp_path / "small") as url:
+        type_a_prompt(url)
+    assert served == [SHOWN[1]] * 2

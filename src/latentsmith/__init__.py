@@ -8,6 +8,7 @@ from latentsmith.errors import LatentsmithError
 if TYPE_CHECKING:
     from latentsmith.data.dataset import open_dataset
     from latentsmith.exporters.export import export
+    from latentsmith.exporters.verify import verify
     from latentsmith.precompute.cache import cache
     from latentsmith.precompute.dataset import CachedDataset
     from latentsmith.precompute.embed import embed
@@ -26,6 +27,7 @@ __all__ = [
     "read_embeddings",
     "sample",
     "train",
+    "verify",
 ]
 
 _HOMES = {
@@ -37,6 +39,7 @@ _HOMES = {
     "open_dataset": "data.dataset",
     "sample": "sampling.sample",
     "train": "training.train",
+    "verify": "exporters.verify",
 }
 
 

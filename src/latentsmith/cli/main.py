@@ -7,7 +7,7 @@ from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 from latentsmith import __version__
-from latentsmith.cli import caching, commands, exporting, store
+from latentsmith.cli import caching, commands, exporting, running, store
 from latentsmith.errors import LatentsmithError
 from latentsmith.runtime.progress import note
 
@@ -29,6 +29,8 @@ def build_app() -> App:
         commands.train,
         commands.sample,
         exporting.export,
+        running.verify,
+        running.serve,
         commands.demo,
     ]
     for place, command in enumerate(jobs):

@@ -1,4 +1,4 @@
-"""`demo`: teach the starter a subject that it has never seen, through the ordinary commands."""
+"""`demo`: teach the starter a subject that it has never seen and export it, through the ordinary commands."""
 
 import io
 import random
@@ -36,6 +36,7 @@ class DemoSummary(TypedDict):
     picture: str
     report: str
     run: str
+    site: str
     prompts: int
     before: int
     after: int
@@ -44,7 +45,7 @@ class DemoSummary(TypedDict):
 def tour(out: PathLike, command_line: Callable[[Sequence[str]], int]) -> DemoSummary:
     """`command_line` runs latentsmith's own arguments, and returns the exit code."""
     folder = Path(out).expanduser()
-    photos, store, run = folder / "cats", folder / "store", folder / "run"
+    photos, store, run, site = (folder / name for name in ("cats", "store", "run", "site"))
 
     def command(*words: object) -> None:
         arguments = [str(word) for word in words]
@@ -78,10 +79,13 @@ def tour(out: PathLike, command_line: Callable[[Sequence[str]], int]) -> DemoSum
     )
     right = [sum(judge(p) == scene for p, scene in zip(each, SHOWN, strict=True)) for each in (before, after)]
     _say(f"Pictures that match their prompt: {right[0]} of {len(SHOWN)} before, and {right[1]} after.")
+    _say("6. Compile the model and its LoRA to WebGPU, and check the result in a browser if there is one.")
+    command("export", run, "--to", "webgpu", "--out", site)
     return DemoSummary(
         picture=str(folder / "before-after.png"),
         report=str(run / "report.html"),
         run=str(run),
+        site=str(site),
         prompts=len(SHOWN),
         before=right[0],
         after=right[1],

@@ -8,7 +8,7 @@ from typing import Any
 from latentsmith.errors import LatentsmithError, did_you_mean
 from latentsmith.exporters.source import open_source
 from latentsmith.runtime.files import PathLike, local_path
-from latentsmith.sampling.request import LoraChoice
+from latentsmith.sampling.request import LoraChoice, Size
 
 # Each is a `module:function` of this package, called as `function(source, out, verify=..., **options)`.
 # Its other keywords are the options that the target takes, and it returns its part of the summary.
@@ -17,6 +17,7 @@ TARGETS = {
     "single-file": "models:export_single_file",
     "comfy": "adapters:export_comfy",
     "kohya": "adapters:export_kohya",
+    "webgpu": "webgpu.export:export_webgpu",
 }
 
 
@@ -27,6 +28,10 @@ def export(
     out: PathLike,
     lora: LoraChoice | Sequence[LoraChoice] = (),
     dtype: str | None = None,
+    size: Size | Sequence[Size] = (),
+    bits: int | None = None,
+    weights_url: str | None = None,
+    device: str | None = None,
     no_verify: bool = False,
     vae: PathLike | None = None,
     text_encoder: Sequence[PathLike] = (),
@@ -37,7 +42,7 @@ def export(
         raise LatentsmithError(f"Cannot export to {to!r}.{did_you_mean(to, TARGETS)} Use {', '.join(TARGETS)}.")
     module, _, function = TARGETS[to].partition(":")
     write = getattr(import_module(f"latentsmith.exporters.{module}"), function)
-    options: dict[str, Any] = {"dtype": dtype}
+    options: dict[str, Any] = {"dtype": dtype, "size": size, "bits": bits, "weights_url": weights_url, "device": device}
     given = {name: value for name, value in options.items() if value not in (None, (), [])}
     if unused := [name for name in given if name not in inspect.signature(write).parameters]:
         raise LatentsmithError(f"--{unused[0].replace('_', '-')} does not apply to --to {to}. Leave it out.")

@@ -1,0 +1,56 @@
+"""The commands that run an export."""
+
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from time import sleep
+from typing import Any
+
+import latentsmith
+from latentsmith.cli.options import Json, show
+from latentsmith.errors import UnfinishedError
+
+
+def verify(export: str, /, *, slow: bool = False, json: Json = False) -> None:
+    """Run an export on this machine, and compare each of its stages with PyTorch.
+
+    Args:
+        export: A folder that `export` wrote.
+        slow: Run even a large model where the GPU is only emulated.
+    """
+    try:
+        summary = latentsmith.verify(export, slow=slow)
+    except UnfinishedError as error:
+        if json:
+            show(error.summary, "", as_json=True)
+        raise
+    show(summary, "\n".join([*map(_stage_line, summary["stages"]), f"{export} is verified."]), json)
+
+
+def _stage_line(stage: Mapping[str, Any]) -> str:
+    match = "exact" if stage["decibels"] is None else f"{stage['decibels']:.0f} dB"
+    return f"{stage['name']:<32}{stage.get('variant', ''):<12}{match:>7}{stage['milliseconds']:>10.0f} ms"
+
+
+def serve(export: str, /, *, port: int | None = None, json: Json = False) -> None:
+    """Serve a WebGPU export to this machine's browser, until Ctrl-C.
+
+    Args:
+        export: A folder that `export --to webgpu` wrote.
+        port: By default 8000, or any free one if that is taken.
+    """
+    serve_until_stopped(export, port, lambda url: show({"url": url}, f"Open {url} in a browser. Ctrl-C stops.", json))
+
+
+def serve_until_stopped(export: str, port: int | None, announce: Callable[[str], None]) -> None:
+    from latentsmith.exporters.webgpu.manifest import read_manifest
+    from latentsmith.exporters.webgpu.server import USUAL_PORTS, serving
+    from latentsmith.runtime.files import local_path
+
+    folder = local_path(export, "The export")
+    read_manifest(folder)
+    with serving(folder, USUAL_PORTS if port is None else [port]) as url, suppress(KeyboardInterrupt):
+        announce(url)
+        sys.stdout.flush()
+        while True:
+            sleep(60)  # Unlike a wait on a lock, this can be interrupted on Windows.

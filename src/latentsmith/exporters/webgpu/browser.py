@@ -1,0 +1,89 @@
+"""Finding Chromium, and starting it headless with WebGPU: on the machine's GPU if it can, or else emulating one."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from playwright.sync_api import Page, Playwright
+
+BROWSER_VARIABLE = "LATENTSMITH_BROWSER"
+NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome", "microsoft-edge")
+PLACES = (
+    "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
+    r"C:\Program Files\Google\Chrome\Application\chrome.exe",
+    r"C:\Program Files (x86)\Microsoft\Edge\Application\msedge.exe",
+)
+FLAGS = (
+    *("--enable-unsafe-webgpu", "--disable-background-networking", "--disable-component-update"),
+    *("--disable-sync", "--disable-quic"),
+    # Dawn then clears workgroup memory itself. SwiftShader takes seconds to compile its own way of doing so.
+    "--disable-dawn-features=use_vulkan_zero_initialize_workgroup_memory_extension",
+)
+# Headless Chromium uses the GPU only when told to. Where there is none, these flags leave it with no adapter at all.
+VULKAN_FLAGS = ("--enable-features=Vulkan", "--use-angle=vulkan", "--disable-vulkan-surface")
+GPU_FLAGS = ("--enable-gpu", *(VULKAN_FLAGS if sys.platform == "linux" else ()))
+ADAPTER = "async () => (await import('./runtime/gpu.js')).describeAdapter().catch(() => null)"
+
+
+class NoBrowserError(Exception):
+    """Says what is missing, and how to get it."""
+
+
+class PageError(Exception):
+    """The page's code failed, or the tab crashed."""
+
+
+class Tab(NamedTuple):
+    page: "Page"
+    browser: str
+    adapter: str
+    is_emulated: bool
+
+
+def find_browser(playwright: "Playwright") -> str:
+    if chosen := os.environ.get(BROWSER_VARIABLE):
+        if found := shutil.which(chosen):
+            return found
+        raise NoBrowserError(f"{BROWSER_VARIABLE} is {chosen}, which is not a program")
+    if found := next(filter(None, map(shutil.which, (*NAMES, *PLACES, playwright.chromium.executable_path))), None):
+        return found
+    raise NoBrowserError(f"there is no Chromium or Chrome on PATH (install one, or name it in {BROWSER_VARIABLE})")
+
+
+@contextmanager
+def open_tab(url: str) -> Iterator[Tab]:
+    """A tab at an export's address, from which its modules can be imported. The export's own page is not started."""
+    if find_spec("playwright") is None:
+        raise NoBrowserError("Playwright is not installed (in the latentsmith checkout, run: pip install '.[verify]')")
+    from playwright.sync_api import Error, sync_playwright
+
+    with sync_playwright() as playwright:
+        program, fault = find_browser(playwright), "it offers no WebGPU adapter"
+        for flags in (GPU_FLAGS, ()):
+            try:
+                browser = playwright.chromium.launch(executable_path=program, args=[*FLAGS, *flags])
+            except Error as error:
+                fault = error.message.partition("\n")[0]
+                continue
+            with closing(browser):
+                page = browser.new_page()
+                page.route(
+                    url, lambda route: route.fulfill(content_type="text/html", body="<link rel=icon href=data:,>")
+                )
+                page.goto(url)
+                page.unroute(url)
+                try:
+                    if adapter := page.evaluate(ADAPTER):
+                        yield Tab(page, f"Chromium {browser.version}", adapter["name"], adapter["isEmulated"])
+                        return
+                except Error as error:
+                    raise PageError(
+                        re.sub(r"^Page.evaluate: (\w*Error: )?", "", error.message.partition("\n")[0])
+                    ) from error
+        raise NoBrowserError(f"{program} cannot be used: {fault}")

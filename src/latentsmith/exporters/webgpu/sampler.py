@@ -1,0 +1,90 @@
+"""Sampling in the browser: every schedule as a table, and one step as a stage that is compiled like the networks."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from latentsmith.diffusion.process import SAMPLERS
+from latentsmith.diffusion.schedule import Schedule
+from latentsmith.errors import LatentsmithError
+from latentsmith.exporters.capture import Stage, Tensors, latent_shape
+from latentsmith.exporters.webgpu.parts import tensor_bytes, write_parts
+from latentsmith.families.base import Family
+
+MAX_STEPS = 100
+# A table's row for each step. The runtime reads some by name, and hands the whole row to the stage.
+COLUMNS = (
+    *("time", "noiseScale", "inputScale", "nextInputScale"),
+    *("estimateOfLatents", "estimateOfPrediction", "ofLatents", "ofEstimate", "ofPrevious", "ofNoise"),
+)
+
+
+def write_schedules(folder: Path, family: Family, size: tuple[int, int]) -> dict[str, Any]:
+    """For each sampler, the rows for 1 step, then those for 2, and so on for as many as it can take."""
+    _, _, height, width = latent_shape(family, size)
+    tables = {}
+    for sampler in SAMPLERS:
+        schedules = []
+        for count in range(1, MAX_STEPS + 1):
+            try:
+                schedules.append(_rows(family.process.schedule(sampler, count, height * width)))
+            except LatentsmithError:
+                break
+        if schedules:
+            rows = write_parts(folder, tensor_bytes(torch.cat(schedules)))
+            tables[sampler] = {"lengths": [len(each) for each in schedules], "rows": rows}
+    return tables
+
+
+def _rows(schedule: Schedule) -> torch.Tensor:
+    following = [*(step.input_scale for step in schedule.steps[1:]), 1.0]
+    return torch.tensor(
+        [
+            (step.time, schedule.noise_scale, step.input_scale, next_scale, *step.estimate, *step.update)
+            for step, next_scale in zip(schedule.steps, following, strict=True)
+        ],
+        dtype=torch.float32,
+    )
+
+
+def sampler_stage(family: Family, size: tuple[int, int], preview: nn.Linear) -> Stage:
+    """The body of `diffusion.schedule.denoise`, with guidance before it and a preview after it."""
+
+    def step(colours: nn.Module, given: Tensors) -> Tensors:
+        row, latents = dict(zip(COLUMNS, given["row"].split(1), strict=True)), given["latents"]
+        prediction = given["contrary"] + given["guidance"] * (given["prediction"] - given["contrary"])
+        estimate = row["estimateOfLatents"] * latents + row["estimateOfPrediction"] * prediction
+        latents = row["ofLatents"] * latents + row["ofEstimate"] * estimate + row["ofPrevious"] * given["previous"]
+        latents = latents + row["ofNoise"] * family.arrange_step_noise(given["noise"])
+        return {
+            "latents": latents,
+            "scaled": latents * row["nextInputScale"],
+            "previous": estimate,
+            "preview": colours(estimate.permute(0, 2, 3, 1)).permute(0, 3, 1, 2),
+        }
+
+    shapes: dict[str, tuple[int, ...]] = {"row": (len(COLUMNS),), "guidance": (1,)}
+    shapes |= dict.fromkeys(("latents", "prediction", "contrary", "previous", "noise"), latent_shape(family, size))
+    generator = torch.Generator().manual_seed(0)
+    return Stage(
+        "sampler", preview, step, {name: torch.randn(each, generator=generator) for name, each in shapes.items()}
+    )
+
+
+def patchy(noise: torch.Tensor) -> torch.Tensor:
+    """Latents with patches of colour, as a picture has, from white noise. A preview can be fitted to them."""
+    patches = functional.interpolate(noise[..., ::4, ::4], noise.shape[2:]).flip(2, 3)
+    return 0.8 * patches + 0.6 * noise
+
+
+def fit_preview(latents: torch.Tensor, pixels: torch.Tensor) -> nn.Linear:
+    """The linear map from a latent cell that best gives its colour in the decoded picture, by ridge regression."""
+    cells = functional.pad(latents[0].flatten(1).T, (0, 1), value=1)
+    colours = functional.adaptive_avg_pool2d(pixels, (latents.shape[2], latents.shape[3]))[0].flatten(1).T
+    solution = torch.linalg.solve(cells.T @ cells + torch.eye(cells.shape[1]), cells.T @ colours)
+    layer = nn.Linear(latents.shape[1], 3, device="meta")
+    layer.load_state_dict({"weight": solution[:-1].T.contiguous(), "bias": solution[-1]}, assign=True)
+    return layer.requires_grad_(False)
