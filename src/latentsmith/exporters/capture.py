@@ -36,7 +36,8 @@ class Stage:
     def run(self, inputs: Tensors | None = None) -> Tensors:
         """The result in plain PyTorch, for the example unless other inputs are given."""
         given = {name: each.to(self.device) for name, each in (inputs or self.inputs).items()}
-        return {name: each.cpu() for name, each in self.call(self.module, given).items()}
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):  # By default CUDA convolves with 10 bits.
+            return {name: each.cpu() for name, each in self.call(self.module, given).items()}
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ from latentsmith.runtime.progress import note
 
 Size = tuple[int, int]
 Network = TypeVar("Network", bound=nn.Module)
-FLOAT32_PARAMETERS = 10**9  # Larger networks are held in the 16 bits that they were released in.
+FLOAT32_PARAMETERS = 10**9  # A larger network is held in float16, which its export would round it to anyway.
 NOISE_CHECK = {"seed": 2**40 + 7, "count": 40}
 
 
@@ -127,7 +127,7 @@ class Builder:
     def _load(self, load: Callable[[Placement], Network], empty: nn.Module) -> Network:
         release_memory()
         is_large = sum(parameter.numel() for parameter in empty.parameters()) > FLOAT32_PARAMETERS
-        network = load(Placement(self.device, self.family.text.half_dtype if is_large else torch.float32))
+        network = load(Placement(self.device, torch.float16 if is_large else torch.float32))
         compute_in_float32(network)
         return network
 
