@@ -1,0 +1,44 @@
+"""Runs a function of engines.js in Chromium or in Node, on files in a work folder."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import psutil
+
+from latentsmith.exporters.webgpu.browser import open_tab
+from latentsmith.exporters.webgpu.server import serving
+
+HERE = Path(__file__).parent
+PACKAGES = ("onnxruntime-web@1.31.1", "webgpu@0.6.2")
+
+
+def prepare(work):
+    work.mkdir(parents=True, exist_ok=True)
+    for name in ("engines.js", "node.js"):
+        shutil.copyfile(HERE / name, work / name)
+    if not (work / "node_modules").exists():
+        (work / "package.json").write_text('{"type": "module"}')
+        subprocess.run(["npm", "install", "--ignore-scripts", "--no-save", *PACKAGES], cwd=work, check=True)
+
+
+def in_node(work, function, **options):
+    with serving(work) as url:
+        given = json.dumps({"folder": url, "modules": f"{work.resolve().as_uri()}/"} | options)
+        done = subprocess.run(["node", "node.js", function, given], cwd=work, check=True, stdout=subprocess.PIPE)
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def in_chromium(work, function, **options):
+    with serving(work) as url, open_tab(f"{url}site/") as tab:
+        tab.page.expose_function("cpuSeconds", _children_seconds)
+        call = f"async (options) => (await import('{url}engines.js')).{function}(options, cpuSeconds)"
+        return tab.page.evaluate(call, {"folder": url, "modules": url} | options)
+
+
+def _children_seconds():
+    return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
+
+
+HOSTS = {"chromium": in_chromium, "node": in_node}
