@@ -77,8 +77,12 @@ def loaded(browser, site):
         yield opened
 
 
+def part(site, parts):
+    return site / "weights" / f"{parts[0]['sha256']}.bin"
+
+
 def first_part(site):
-    return site / "weights" / f"{manifest(site)['networks']['denoiser']['banks'][0][0]['sha256']}.bin"
+    return part(site, manifest(site)["networks"]["denoiser"]["banks"][0])
 
 
 def manifest(site):
@@ -134,6 +138,7 @@ def test_planted_faults_fail_verify(cli, copy):
     ("damage", "said"),
     [
         (lambda site: flip(first_part(site), 100), "its checksum is wrong"),
+        (lambda site: part(site, manifest(site)["sizes"][1]["schedules"]["ddim"]["rows"]).unlink(), "answers 404"),
         (lambda site: replace_in(site / "kernels/moments.wgsl", "let pivot", "let"), "moments does not compile"),
         (lambda site: stock.edit_json(site / "manifest.json", format=2), "has format 2"),
         (lambda site: (site / "manifest.json").write_text("{"), "manifest.json is damaged"),

@@ -16,7 +16,10 @@ const MAX_DECIBELS = 200;
  * @param {{ signal?: AbortSignal, onCheck?: (check: Check) => void }} options
  */
 export async function checkAll(pipeline, { signal, onCheck }) {
-  const { encoders, noise } = pipeline.manifest;
+  const { encoders, noise, sizes } = pipeline.manifest;
+  // No stage reads these, so their checksums are tried here.
+  for (const { rows } of sizes.flatMap((size) => Object.values(size.schedules)))
+    await pipeline.parts.join(rows, signal);
   const jobs = [
     ...encoders.map(
       ({ name }, index) =>
