@@ -30,6 +30,7 @@ from support import plain, stock  # noqa: E402
 from support.datasets import write_photos  # noqa: E402
 from support.runs import metric  # noqa: E402
 
+from latentsmith.training.metrics import Metrics  # noqa: E402
 from latentsmith.training.trainer import Trainer  # noqa: E402
 
 KLEIN_4B = {"attention_head_dim": 128, "axes_dims_rope": [32] * 4, "num_attention_heads": 24}
@@ -37,6 +38,7 @@ KLEIN_4B |= {"num_layers": 5, "num_single_layers": 20, "guidance_embeds": False}
 QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "head_dim": 128}
 QWEN3_4B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151936, "tie_word_embeddings": True}
 LABELS = {True: "checkpointed", False: "not checkpointed"}
+CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 QUIET = {"rank": 16, "preview_every": 0, "validate_every": 0, "square": True}
 PEAK = """
 import re
@@ -101,9 +103,9 @@ def race(model: Path, photos: Path, run: Path, recomputes: bool, options: argpar
     network = pipeline.transformer.to(device, dtype)
 
     def timed(side: str, function):
-        started = time.perf_counter()
+        started = CLOCKS[options.clock]()
         result = function()
-        times.setdefault(side, []).append(time.perf_counter() - started)
+        times.setdefault(side, []).append(CLOCKS[options.clock]() - started)
         return result
 
     def their_step(batch) -> float:
@@ -117,20 +119,23 @@ def race(model: Path, photos: Path, run: Path, recomputes: bool, options: argpar
         theirs["optimizer"].zero_grad()
         return loss.item()
 
-    def both(trainer: Trainer, batches) -> dict:
+    def ours(trainer: Trainer, batches) -> dict:
         if not theirs:
             theirs["weights"] = list(plain.adapt(pipeline, trainer.parameters, 16, 16).values())
             diffusers.training_utils.cast_training_params(network)
             theirs["optimizer"] = torch.optim.AdamW(theirs["weights"], lr=1e-9)
-        result = timed("ours", lambda: our_step(trainer, batches))
+        theirs["batches"] = batches
+        return timed("ours", lambda: our_step(trainer, batches))
+
+    def log(metrics: Metrics, step: int, **result: float) -> None:
+        """Outside our step, so that nothing which it sets for the process applies to theirs."""
         for checkpointed in dict.fromkeys((recomputes, True)):
             (network.enable_gradient_checkpointing if checkpointed else network.disable_gradient_checkpointing)()
-            loss = timed(LABELS[checkpointed], lambda: their_step(*batches))
+            loss = timed(LABELS[checkpointed], lambda: their_step(*theirs["batches"]))
             assert math.isclose(loss, result["loss"], rel_tol=2e-2), (loss, result)
-        return result
 
     settings = QUIET | {"steps": options.steps + 1, "resolution": options.resolution, "lr": 1e-9}
-    with mock.patch.object(Trainer, "train_step", both):
+    with mock.patch.object(Trainer, "train_step", ours), mock.patch.object(Metrics, "log", log):
         latentsmith.train(
             photos,
             model,
@@ -177,6 +182,7 @@ def main() -> None:
     parser.add_argument("--blocks", type=int, nargs=2, default=[5, 20], help="double and single")
     parser.add_argument("--resolution", type=int, default=256)
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--clock", default="wall", choices=CLOCKS, help="cpu, with one thread, suits a busy machine")
     options = parser.parse_args()
     print(f"{options.device}, {options.dtype}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for name in options.cases:

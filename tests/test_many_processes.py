@@ -116,10 +116,10 @@ def test_two_processes_match_one_and_each_resumes_the_others_run(
     assert metric(run, "loss") == pytest.approx(metric(alone, "loss"), rel=1e-4)
 
 
-@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
-def test_a_new_run_survives_rot_and_saves_when_one_process_is_stopped(uneven, models, tmp_path, parallel):
+@pytest.mark.parametrize(("parallel", "full"), [("ddp", {}), ("fsdp", {"full": True})])
+def test_a_new_run_survives_rot_and_saves_when_one_process_is_stopped(uneven, models, tmp_path, parallel, full):
     """In 16 bits. Only one process meets the damaged entry, and only one gets the signal."""
-    run, settings = tmp_path / "run", QUIET | {"store": tmp_path / "store", "lr": 1e-3, "dtype": "bfloat16"}
+    run, settings = tmp_path / "run", QUIET | {"store": tmp_path / "store", "lr": 1e-3, "dtype": "bfloat16"} | full
     latentsmith.train(uneven, models("klein"), tmp_path / "alone", batch_size=2, **settings | {"steps": 6})
     flip(next(tmp_path.glob("store/latents/*/shards/*")), -3, keep_time=True)
     job = launch("torchrun", uneven, models("klein"), run, parallel=parallel, **settings | {"steps": 10_000})

@@ -162,6 +162,12 @@ def test_a_reference_in_a_nested_folder_serves_only_its_own_target(tmp_path):
     assert found == {"a/1.png": ["r/a/1.png"], "b/1.png": [], "b/2.png": ["r/2.png"]}
 
 
+def test_a_file_that_serves_several_targets_is_named(models, tmp_path, capsys):
+    write_files(tmp_path, {f"{name}.png": png(0) for name in ("t/a/1", "t/b/1", "r/1")})
+    latentsmith.cache(tmp_path / "t", models("klein"), trigger="x", references=tmp_path / "r", no_text=True)
+    assert "r/1.png serves a/1.png, b/1.png" in capsys.readouterr().err
+
+
 def test_mistakes_are_refused_before_any_weights_load(train, photos, models, tmp_path, loads):
     others = write_files(tmp_path / "others", {"z.png": png(0)})
     for name, folder, words in (

@@ -83,14 +83,20 @@ def test_more_steps_give_the_longer_run(train, settings):
 
 
 def test_a_full_run_resumes_after_sigterm(train, monkeypatch, tmp_path):
-    step = Trainer.train_step
+    """Twice, as from a scheduler and then from a launcher."""
+    step, terminate = Trainer.train_step, lambda: os.kill(os.getpid(), signal.SIGTERM)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trainer, "train_step", lambda *a: os.kill(os.getpid(), signal.SIGTERM) or step(*a))
+        patch.setattr(Trainer, "train_step", lambda *a: terminate() or terminate() or step(*a))
         train(full=True, steps=3)
     assert list(metric(tmp_path / "run", "loss")) == [1]
     runs = train(full=True, steps=3), train(out="unbroken", full=True, steps=3)
     files = [load_file(run / "model/unet/diffusion_pytorch_model.safetensors") for run in runs]
     torch.testing.assert_close(*files, rtol=0, atol=0)
+
+
+def test_a_run_keeps_its_dtype_where_the_default_is_another(train):
+    train("klein", dtype="bfloat16")
+    same_weights(train("klein", steps=3), train("klein", out="unbroken", dtype="bfloat16", steps=3))
 
 
 def test_changed_settings_are_refused_by_name(train, loads):

@@ -139,6 +139,15 @@ def test_blocks_are_copied_ahead_of_their_turn_and_two_at_most_are_held(train, m
         assert metric(run, each) == pytest.approx(metric(plainly, each), rel=1e-5)
 
 
+@pytest.mark.parametrize("shape", [(3072, 3072), (1001, 333), (5, 1), (512, 256)])
+def test_offloaded_tensors_come_back_whole_and_waste_no_pinned_memory(shape):
+    streamer, weight = Streamer(CPU), torch.randn(shape, generator=torch.Generator().manual_seed(0)).bfloat16()
+    streamer.hold("block", "layer", (weight,))
+    assert streamer.fetch("block", "layer")[0].equal(weight)
+    [held] = streamer._held["block"]["layer"]
+    assert sum(2 ** (piece.nbytes - 1).bit_length() for piece in held.pieces) < weight.nbytes + 2**17
+
+
 def test_a_whole_model_trains_offloaded_and_resumes_without(train):
     settings = {"full": True, "lr": 1e-3, "ema": 0.5, "validate_every": 1}
     train("flux1-dev", offload=0.7, **settings)

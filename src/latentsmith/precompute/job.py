@@ -1,5 +1,6 @@
 """One cache job: plan, predict the size, encode the pictures, then encode the captions."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field, replace
@@ -120,7 +121,7 @@ class CacheJob:
         """Judged by the whole machine and not by what is free today, so that the next job finds these entries."""
         for device in self.executor.devices[:1]:
             bulk = Bulk.of(self.family.text.empty_networks().values())
-            room = measure_room(device, self.text_wishes.memory, idle=True)
+            room = measure_room(device, self.text_wishes.memory, len(self.executor.devices), idle=True)
             chosen = fit(bulk, Placement(device, self.executor.dtype), self.text_wishes, room, EXACT)
             self.captions = replace(self.captions, wishes=replace(self.text_wishes, quantize=chosen.quantize))
         return self.captions.wishes.quantize != "none"
@@ -176,7 +177,8 @@ class CacheJob:
         for number, (dataset, _) in enumerate(self.subsets):
             for companions in dataset.companions if self.part[1] == 1 else ():
                 names = [sample.name for subset, sample in self.plan.samples() if subset == number]
-                lacking, folder = [name for name in names if not companions.find(name)], companions.folder.path
+                found = {name: match.name for name in names if (match := companions.find(name))}
+                lacking, folder = [name for name in names if name not in found], companions.folder.path
                 if len(lacking) == len(names):
                     raise LatentsmithError(
                         f"No picture in {folder} is named like one in {dataset.source}, such as {names[0]}. "
@@ -184,6 +186,12 @@ class CacheJob:
                     )
                 if lacking:
                     note(f"{folder} has no picture for {some(lacking, 3)}, which will do without.")
+                if shared := [file for file, count in Counter(found.values()).items() if count > 1]:
+                    targets = some((name for name in found if found[name] == shared[0]), 3)
+                    note(
+                        f"{len(shared)} file(s) in {folder} each serve several pictures, as {shared[0]} serves "
+                        f"{targets}. If that is not meant, give it the subfolders of {dataset.source}."
+                    )
 
     def _encode_pictures(self) -> None:
         if count := self.plan.count("latents", True):

@@ -74,6 +74,8 @@ def release_memory() -> None:
     return_free_pages()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+        if hasattr(torch.accelerator, "empty_host_cache"):  # The pinned memory of offloaded blocks.
+            torch.accelerator.empty_host_cache()
     if torch.backends.mps.is_available():
         torch.mps.empty_cache()
 

@@ -20,6 +20,10 @@ class Activations(NamedTuple):
     inputs: dict[str, int]
     outside: int
 
+    def scaled(self, factor: float) -> "Activations":
+        kept = {path: round(size * factor) for path, size in self.kept.items()}
+        return Activations(kept, self.inputs, round(self.outside * factor))
+
     def peak(self, recomputed: Collection[str]) -> int:
         """The backward pass of a block needs as much again, for gradients. One that is recomputed must be held too."""
         held = sum(self.inputs[path] if path in recomputed else size for path, size in self.kept.items())

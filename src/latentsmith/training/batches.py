@@ -69,6 +69,7 @@ class Order:
             raise LatentsmithError(f"With its repeats, an epoch has {count:,} samples; the limit is {MAX_EPOCH:,}.")
         self._slots = _balanced(*(np.repeat(each, self.repeats[each]) for each in (trained, rows[is_class])))
         self._per_epoch = len(self._epoch(0))
+        self.mean_batch = len(self._slots) / self._per_epoch
 
     def _shuffle(self, epoch: int) -> Indices:
         return self.manifest.shuffled_batches(

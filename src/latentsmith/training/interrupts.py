@@ -9,11 +9,14 @@ from contextlib import contextmanager
 
 @contextmanager
 def deferred_interrupts() -> Iterator[Callable[[], bool]]:
-    """Yield a function that says whether to stop. A second signal stops at once."""
+    """Yield a function that says whether to stop. A second Ctrl-C stops at once.
+
+    A second SIGTERM does not, since a scheduler signals every process and then torchrun passes its own on.
+    """
     received: list[int] = []
 
     def handle(number: int, _: object) -> None:
-        if received:
+        if received and number == signal.SIGINT:
             raise KeyboardInterrupt
         received.append(number)
         os.write(2, b"\nSaving after this step. Press Ctrl-C again to stop at once.\n")  # print is not re-entrant.

@@ -19,6 +19,7 @@ from latentsmith.training.team import Team
 from latentsmith.weights.fitting import EXACT, FAST, Bulk, Wishes, describe, fit, measure_room
 
 FLOAT = torch.float32.itemsize
+AUTOCAST_GROWTH = 1.26  # CUDA's autocast keeps the tensors around norms in float32. SDXL's grow the most.
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ def plan_memory(
     """Recomputing costs only time, so it is used to the full before anything is quantized or offloaded."""
     network, whole = family.empty_denoiser(), measure_room(placement.device, settings.memory, team.local_size)
     bulk, activations = Bulk.of([network]), _activations(family, network, settings, placement, ranks, manifest)
+    if settings.autocasts and placement.device.type == "cuda":
+        activations = activations.scaled(AUTOCAST_GROWTH)
     trained_bytes = FLOAT * (2 + bool(settings.ema)) + STATE_BYTES[settings.optimizer]  # With gradients and moments.
     adapters = sum(rank * _rows_and_columns(network.get_submodule(path)) for path, rank in ranks.items())
     if settings.parallel == "fsdp":

@@ -36,7 +36,7 @@ def load_trainable(family: Family, settings: TrainSettings, plan: MemoryPlan, ta
         blocks = list(block_layers(network))
         nn.Module.to(network, torch.float32 if settings.full else plan.denoiser.dtype)
         adapt(network)
-        _shard(network, blocks, team)
+        _shard(network, blocks, team, plan.denoiser.dtype)
         fill(network, family.denoiser_files, plan.denoiser, adapted_name)
     else:
         adapt(fill(network, family.denoiser_files, plan.denoiser))
@@ -46,13 +46,18 @@ def load_trainable(family: Family, settings: TrainSettings, plan: MemoryPlan, ta
     return_free_pages()
     if plan.recomputed:
         network.enable_gradient_checkpointing(recomputing(network, plan.recomputed))
-    return family.denoiser_class(network)
+    denoiser = family.denoiser_class(network)
+    if not settings.autocasts:
+        denoiser.dtype = plan.denoiser.dtype
+    return denoiser
 
 
-def _shard(network: nn.Module, blocks: list[str], team: Team) -> None:
+def _shard(network: nn.Module, blocks: list[str], team: Team, dtype: torch.dtype) -> None:
+    """Slices are gathered in `dtype`. Autocast would keep a copy of every gathered weight until the pass ends."""
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(team.device.type, (team.size,))
+    policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for path in (*blocks, ""):
-        fully_shard(network.get_submodule(path), mesh=mesh, reshard_after_forward=True)
+        fully_shard(network.get_submodule(path), mesh=mesh, reshard_after_forward=True, mp_policy=policy)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from latentsmith.data.dataset import Dataset
+from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family
 from latentsmith.precompute.captions import CaptionReader
 from latentsmith.precompute.executors import LocalExecutor
@@ -23,6 +24,7 @@ from latentsmith.training.checkpoints import Checkpoint, latest_checkpoint
 from latentsmith.training.memory import MemoryPlan, plan_memory
 from latentsmith.training.metrics import forget_after
 from latentsmith.training.previews import Preview, Wanted, forget_previews_after
+from latentsmith.training.resolving import check_together
 from latentsmith.training.settings import TrainSettings
 from latentsmith.training.targets import Targets, choose_targets
 from latentsmith.training.team import Team
@@ -49,6 +51,14 @@ class Prepared:
     gallery: Gallery
     cached: CacheSummary
 
+    def check_shared(self, run: RunFolder) -> None:
+        """For a process on another machine than the leader."""
+        if not (run.config.exists() and self.latents.store.list(f"{self.latents.store.root}/uses")):
+            raise LatentsmithError(
+                f"{run.path} and the store {self.latents.store.location} must be shared by every machine. "
+                "Put --out and --store on a disk that all of them mount."
+            )
+
     def set_damage_aside(self) -> None:
         """Find every damaged entry of this run, so that one cache job can rebuild them all."""
         for row in map(self.manifest.__getitem__, range(len(self.manifest))):
@@ -70,6 +80,7 @@ def prepare(folder: RunFolder, settings: TrainSettings, family: Family, placemen
     checkpoint, batch_size = latest_checkpoint(folder.checkpoints), settings.batch_size * team.size
     if checkpoint:
         settings = resuming.check_settings(folder, settings, checkpoint, batch_size)
+        check_together(settings, family, placement)  # Again, with the quantization that the run chose.
     else:
         resuming.refuse_to_overwrite(folder)
     targets = Targets(checkpoint.ranks, {}) if checkpoint else choose_targets(family, settings)

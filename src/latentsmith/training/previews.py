@@ -110,32 +110,35 @@ class Previews:
         return [self.folder / f"step-{step:06d}-{index}.png" for index in range(len(self.previews))]
 
     def draw(self, denoiser: Denoiser, step: int, should_stop: Callable[[], bool]) -> None:
-        """A preview that fails, for want of memory or anything else, costs only itself."""
         if self.team.lead(lambda: all(path.exists() for path in self.paths(step))):
             return
-        is_shared = self.settings.parallel == "fsdp"
+        results = None
+        if self.settings.parallel == "fsdp":  # A failure here must end the run: the others wait for this one's slices.
+            results = self._generate(denoiser, lambda: any(self.team.gather(should_stop())))
         try:
-            if self.team.is_leader or is_shared:
-                self._draw(denoiser, step, (lambda: any(self.team.gather(should_stop()))) if is_shared else should_stop)
+            if self.team.is_leader:
+                self._write(step, self._generate(denoiser, should_stop) if results is None else results)
         except DamagedEntryError:
             raise
-        except Exception as error:
+        except Exception as error:  # For want of memory, or anything else. It costs only itself.
             note(f"The preview at step {step} failed, and training goes on: {error}")
         release_memory()
 
-    def _draw(self, denoiser: Denoiser, step: int, should_stop: Callable[[], bool]) -> None:
+    def _generate(self, denoiser: Denoiser, should_stop: Callable[[], bool]) -> list[torch.Tensor]:
         results: list[torch.Tensor] = []
         for index, preview in enumerate(self.previews):
             prompt, negative = map(self.captions.conditioning, (preview.prompt, preview.negative))
             if self.family.spec.zero_negative and not preview.negative.text:
                 negative = {name: torch.zeros_like(tensor) for name, tensor in negative.items()}
-            sides = (with_references(side, preview.references) for side in (prompt, negative))
-            for latents in generate(self.family, denoiser, preview.request, next(sides), next(sides)):
+            prompt, negative = (with_references(side, preview.references) for side in (prompt, negative))
+            for latents in generate(self.family, denoiser, preview.request, prompt, negative):
                 if should_stop():
-                    return
+                    return []
                 results[index:] = [latents]
-        if self.team.is_leader:
-            images = decode(self.family.autoencoder.tiled(self.settings.vae_tile), self.placement, results)
-            for path, image in zip(self.paths(step), images, strict=True):
-                with atomic(path) as scratch:
-                    image.save(scratch, "PNG")
+        return results
+
+    def _write(self, step: int, results: list[torch.Tensor]) -> None:
+        vae = self.family.autoencoder.tiled(self.settings.vae_tile)
+        for path, image in zip(self.paths(step), decode(vae, self.placement, results) if results else (), strict=False):
+            with atomic(path) as scratch:
+                image.save(scratch, "PNG")

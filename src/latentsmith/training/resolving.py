@@ -31,7 +31,8 @@ def resolve(given: TrainSettings, family: Family, placement: Placement, team: Te
     settings = TrainSettings.model_validate(
         values | {"parallel": (given.parallel or launched) if team.size > 1 else None}
     )
-    _check(settings, family)
+    check_together(settings, family, placement)
+    _advise(settings, family)
     return settings
 
 
@@ -46,7 +47,7 @@ def _with_absolute_paths(table: dict[str, Any]) -> dict[str, Any]:
     return {name: spelled(name, value) for name, value in table.items()}
 
 
-def _check(settings: TrainSettings, family: Family) -> None:
+def check_together(settings: TrainSettings, family: Family, placement: Placement) -> None:
     is_compact = settings.quantize not in (None, "none") or settings.offload
     if family.located.loras:
         raise LatentsmithError(
@@ -74,9 +75,14 @@ def _check(settings: TrainSettings, family: Family) -> None:
     if "nf4" in (settings.quantize, settings.quantize_text):
         need("bitsandbytes", "quant", "nf4")
     if settings.optimizer == "adamw8bit":
+        if placement.device.type == "mps":
+            raise LatentsmithError("8-bit AdamW does not run on Apple GPUs. Use --optimizer adamw.")
         need("bitsandbytes", "quant", "--optimizer adamw8bit")
     for tracker in settings.log_with or ():
         need(tracker, tracker, f"--log-with {tracker}")
+
+
+def _advise(settings: TrainSettings, family: Family) -> None:
     if settings.guidance != 1 and family.spec.guided != "as input":
         note(f"This model takes no guidance as an input, so --guidance {settings.guidance} is not used in training.")
     if family.spec.trains_better_as:

@@ -49,6 +49,11 @@ def claim(run: RunFolder) -> Iterator[None]:
             run.lock.touch()
 
 
+def recorded_dtype(run: RunFolder) -> str | None:
+    """That of a run with something to resume, whose next device may have another default."""
+    return (run.read_config() or {}).get("dtype") if any(run.checkpoints.glob("step-*")) else None
+
+
 def refuse_to_overwrite(run: RunFolder) -> None:
     """For a run with no checkpoint, which would start again from nothing."""
     if trained := next((path for path in (run.lora, run.model) if path.exists()), None):

@@ -160,6 +160,11 @@ class TrainSettings(DataSettings):
     def _as_given(self, tables: list[Settings]) -> list[dict[str, Any]]:
         return [table.model_dump(exclude_unset=True, exclude_none=True) for table in tables]
 
+    @property
+    def autocasts(self) -> bool:
+        """Only whole float32 weights need it. Adapters and FSDP cast for themselves, and keep norms in 16 bits."""
+        return self.full and self.parallel != "fsdp" and self.dtype != "float32"
+
     def all_datasets(self) -> list[DatasetSettings]:
         """The source, the `[[datasets]]` and the regularisation pictures, each with every setting filled in."""
         shared = self.model_dump(include=set(DataSettings.model_fields))

@@ -63,7 +63,7 @@ def train(
     folder = RunFolder(local_path(given.out, "--out"))
     with join_team(given.device) as team, ExitStack() as held:
         family = open_model(given.model, given.vae, text_encoder=given.text_encoder or (), model_yaml=given.model_yaml)
-        placement = family.placement(str(team.device), given.dtype)
+        placement = family.placement(str(team.device), given.dtype or resuming.recorded_dtype(folder))
         resolved = resolve(given, family, placement, team)
         team.lead(lambda: held.enter_context(resuming.claim(folder)))
         for _ in range(REBUILDS):
@@ -77,6 +77,7 @@ def train(
 
 def _attempt(folder: RunFolder, given: TrainSettings, family: Family, placement: Placement, team: Team) -> TrainSummary:
     prepared = team.lead(lambda: prepare(folder, given, family, placement, team))
+    team.each(lambda: None if team.is_leader else prepared.check_shared(folder))
     settings, accelerator = prepared.settings, make_accelerator(placement)
     with explain_out_of_memory("training", OUT_OF_MEMORY), ExitStack() as trackers:
         note(str(prepared.plan))
@@ -145,3 +146,8 @@ def _announce(settings: TrainSettings, trainer: Trainer, order: Order, team: Tea
         + f" at {' and '.join(map(str, sides))} px, on {where} in {settings.dtype}."
         + (f" Resuming at step {trainer.step} of {settings.steps}." if trainer.step else "")
     )
+    if order.mean_batch < order.batch_size / 2:
+        note(
+            f"Batches hold {order.mean_batch:.1f} of {order.batch_size} pictures on average, since only pictures of one "
+            "shape share one. For fuller ones, use --square, references of one size, or more --repeats."
+        )

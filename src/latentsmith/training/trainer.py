@@ -66,7 +66,8 @@ class Trainer:
         self._packed = [layer for layer in self.network.modules() if isinstance(layer, CompactLinear)]
         optimizer = make_optimizer(list(self.parameters.values()), settings, placement.device)
         self._optimizer = accelerator.prepare_optimizer(optimizer)
-        self.denoiser = self._in_step = accelerator.prepare_model(denoiser, evaluation_mode=True)  # Mixed precision.
+        self.denoiser = accelerator.prepare_model(denoiser, evaluation_mode=True) if settings.autocasts else denoiser
+        self._in_step: Any = self.denoiser
         if settings.parallel == "ddp":
             self._in_step = DistributedDataParallel(self.denoiser, init_sync=False, gradient_as_bucket_view=True)
 

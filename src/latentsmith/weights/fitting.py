@@ -146,7 +146,7 @@ def fit(
 
     def excess(choice: Placement) -> float:
         device, host = bulk.needs(choice, trained_bytes)
-        return max(device - room.device, 0) + max(host - room.host, 0)
+        return max(device - room.device, 0) + max(host - room.host, 0) / 2  # The host may swap.
 
     return min(wishes.choices(placement, order), key=excess)
 

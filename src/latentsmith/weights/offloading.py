@@ -1,12 +1,32 @@
 """Streaming blocks of weights from CPU memory to a device, one block ahead of their use."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
 
 from latentsmith.weights.quantizing import Parts
+
+SMALLEST_PIECE = 2**18
+
+
+class _Held:
+    """A tensor in CPU memory. torch rounds pinned memory up to a power of two, so it is cut into such pieces."""
+
+    def __init__(self, tensor: torch.Tensor, pinned: bool) -> None:
+        self.shape, self.dtype, size = tensor.shape, tensor.dtype, tensor.nbytes
+        sizes = [2**bit for bit in range(size.bit_length())[::-1] if size & 2**bit and 2**bit >= SMALLEST_PIECE]
+        self.sizes = [each for each in (*sizes, size % SMALLEST_PIECE) if each]
+        self.pieces = [_in_host_memory(piece, pinned) for piece in self._cut(tensor.contiguous())]
+
+    def _cut(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+        return tensor.view(-1).view(torch.uint8).split_with_sizes(self.sizes)
+
+    def copy_to(self, tensor: torch.Tensor) -> None:
+        for place, piece in zip(self._cut(tensor), self.pieces, strict=True):
+            place.copy_(piece, non_blocking=tensor.is_cuda)
 
 
 class _Copy(NamedTuple):
@@ -24,13 +44,13 @@ class Streamer:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._held: dict[str, dict[str, Parts]] = defaultdict(dict)
+        self._held: dict[str, dict[str, list[_Held]]] = defaultdict(dict)
         self._recent: tuple[str, str] = ("", "")
         self._followers: dict[tuple[str, str], str] = {}
         self.copies: dict[str, _Copy] = {}
 
     def hold(self, block: str, layer: str, parts: Parts) -> None:
-        self._held[block][layer] = tuple(_in_host_memory(part, pinned=self._stream is not None) for part in parts)
+        self._held[block][layer] = [_Held(part, pinned=self._stream is not None) for part in parts]
         self.copies.pop(block, None)
 
     def fetch(self, block: str, layer: str) -> Parts:
@@ -53,13 +73,16 @@ class Streamer:
     def _start_copy(self, block: str) -> _Copy:
         """Memory is taken on the computing stream, which is where it is freed, and filled on the other."""
         held = self._held[block]
-        layers = {name: tuple(torch.empty_like(p, device=self._device) for p in parts) for name, parts in held.items()}
+        layers = {
+            name: tuple(torch.empty(p.shape, dtype=p.dtype, device=self._device) for p in parts)
+            for name, parts in held.items()
+        }
         if self._stream is not None:  # That memory may still be read by work that is queued.
             self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
             for name, parts in held.items():
                 for copy, part in zip(layers[name], parts, strict=True):
-                    copy.copy_(part, non_blocking=self._stream is not None)
+                    part.copy_to(copy)
                     if self._stream is not None:  # A copy that is dropped unused is still being written.
                         copy.record_stream(self._stream)
         return _Copy(layers, None if self._stream is None else self._stream.record_event())
