@@ -59,7 +59,7 @@ def save_model(
 ) -> None:
     """The denoiser's `weights`, and the model's other parts, in `dtype` if that is given."""
     parts = networks(family)
-    for name, data in _documents(family, parts, dtype, with_lent=True).items():
+    for name, data in documents(family, parts, dtype, with_lent=True).items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(data)
     for name, part in parts.items():
@@ -80,7 +80,7 @@ def as_single_file(family: Family, layout: Layout, dtype: torch.dtype | None) ->
         weights = scheme.tidied(stored_as(read_weights(family.component(folder)), dtype))
         theirs = to_theirs(weights, scheme.naming(weights)) if scheme.naming else weights
         tensors |= {prefix + key: tensor for key, tensor in theirs.items()}
-    metadata = pack_documents(_documents(family, layout, dtype, with_lent=False))
+    metadata = pack_documents(documents(family, layout, dtype, with_lent=False))
     if family.scheduler_config.get("prediction_type") == "v_prediction":
         metadata["modelspec.prediction_type"] = "v"
         markers = ["v_pred", "ztsnr"] if family.scheduler_config.get("rescale_betas_zero_snr") else ["v_pred"]
@@ -88,9 +88,7 @@ def as_single_file(family: Family, layout: Layout, dtype: torch.dtype | None) ->
     return tensors, metadata
 
 
-def _documents(
-    family: Family, folders: Collection[str], dtype: torch.dtype | None, with_lent: bool
-) -> dict[str, bytes]:
+def documents(family: Family, folders: Collection[str], dtype: torch.dtype | None, with_lent: bool) -> dict[str, bytes]:
     """The small files that go with these networks. A tokenizer that the Hub lends is fetched only `with_lent`."""
     index, own = dict(family.pipeline_config), family.located.repository
     kept = {"scheduler", *networks(family), *(tokenizer_folder(tower.files.folder) for tower in family.text.towers)}

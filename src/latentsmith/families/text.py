@@ -63,6 +63,10 @@ class Tower(ABC):
     def empty(self) -> nn.Module:
         return build_empty(self.files, self._build)
 
+    def around(self, network: nn.Module) -> TextEncoder:
+        """The encoder of a network that got its weights some other way, or has none and only tokenizes."""
+        return self._wrap(network, load_tokenizer(self.tokenizer_files))
+
     def load(self, placement: Placement) -> TextEncoder:
         tokenizer = load_tokenizer(self.tokenizer_files)
         return self._wrap(fill(self.empty(), self.files, placement, self.rename), tokenizer)

@@ -31,7 +31,7 @@ class UNetDenoiser(Denoiser):
     def forward(self, latents: torch.Tensor, time: torch.Tensor, conditioning: Conditioning) -> torch.Tensor:
         extras: dict[str, Any] = {}
         if width := self.network.config.time_cond_proj_dim:
-            extras["timestep_cond"] = _guidance_embedding(conditioning["guidance"], width).to(self.dtype)
+            extras["timestep_cond"] = guidance_embedding(conditioning["guidance"], width).to(self.dtype)
         if self.network.config.addition_embed_type:
             extras["added_cond_kwargs"] = {
                 "text_embeds": conditioning["pooled"].to(self.dtype),
@@ -51,7 +51,7 @@ class UNetDenoiser(Denoiser):
         return self.forward(draw(1, config.in_channels, side, side), torch.tensor([500.0]), conditioning)
 
 
-def _guidance_embedding(guidance: torch.Tensor, width: int) -> torch.Tensor:
+def guidance_embedding(guidance: torch.Tensor, width: int) -> torch.Tensor:
     """LCM's sinusoid of 1000 × (guidance − 1), sines first (Luo et al. 2023)."""
     stride = torch.tensor(math.log(10_000)) / (width // 2 - 1)
     angles = ((guidance - 1) * 1000)[:, None] * (torch.arange(width // 2) * -stride).exp().to(guidance.device)

@@ -4,14 +4,16 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from PIL import Image
+from torch import nn
 
 from latentsmith.diffusion.schedule import denoise
 from latentsmith.encoders.base import Conditioning
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.autoencoder import Autoencoder
-from latentsmith.families.base import Denoiser, Family
+from latentsmith.families.base import Family
 from latentsmith.runtime.devices import Placement, dtype_name, is_out_of_memory, release_memory
 from latentsmith.runtime.progress import note
+from latentsmith.sampling.pictures import to_picture
 from latentsmith.sampling.request import Request
 
 FALLBACK_TILE = 512
@@ -20,7 +22,7 @@ FALLBACK_TILE = 512
 @torch.no_grad()
 def generate(
     family: Family,
-    denoiser: Denoiser,
+    denoiser: nn.Module,
     request: Request,
     prompt: Conditioning,
     negative: Conditioning,
@@ -30,7 +32,7 @@ def generate(
 
     `carry_on` gives the latents and the generator to start from, where another model took the first steps.
     """
-    device = next(denoiser.parameters()).device
+    device = next(denoiser.parameters(), prompt["hidden"]).device  # An exported denoiser has no parameters.
     sides = [(negative, True), (prompt, False)] if request.uses_negative else [(prompt, False)]
     inputs = [
         text | family.settings_conditioning(request.size, request.guidance, is_negative) for text, is_negative in sides
@@ -62,8 +64,7 @@ def decode(vae: Autoencoder, placement: Placement, latents: Sequence[torch.Tenso
     for attempt in dict.fromkeys((placement, placement.in_float32())):
         pixels = _decode_to_fit(vae, attempt, latents)
         if all(each.isfinite().all() for each in pixels):
-            levels = [((each / 2 + 0.5).clamp(0, 1) * 255).round().byte() for each in pixels]
-            return [Image.fromarray(each.permute(1, 2, 0).numpy()) for each in levels]
+            return list(map(to_picture, pixels))
     raise LatentsmithError(f"{vae.component} gives values that are not finite. Try another with --vae.")
 
 

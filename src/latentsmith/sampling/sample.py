@@ -1,15 +1,13 @@
 """`sample`: one picture from a prompt, holding one network at a time."""
 
-import json
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from PIL import Image, PngImagePlugin
+from PIL import Image
 
 from latentsmith.encoders.base import Conditioning
 from latentsmith.errors import LatentsmithError
@@ -18,16 +16,16 @@ from latentsmith.families.registry import open_model
 from latentsmith.lora.adapter import Adapter, attach
 from latentsmith.lora.spellings import read_lora
 from latentsmith.runtime.devices import Placement, explain_out_of_memory, release_memory
-from latentsmith.runtime.files import PathLike, absolute, atomic, local_path, nearest_folder
+from latentsmith.runtime.files import PathLike, absolute
 from latentsmith.runtime.progress import note, progress_bar
 from latentsmith.runtime.runs import RunFolder
 from latentsmith.runtime.text import well_formed
 from latentsmith.sampling.generate import decode, first_noise, generate
+from latentsmith.sampling.pictures import check_output, describe, save_picture
 from latentsmith.sampling.references import Reference, References
 from latentsmith.sampling.request import LoraChoice, Request, Size, make_request, parse_loras
 from latentsmith.weights.fitting import EXACT, FAST, Wishes, place
 
-FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".tif": "TIFF", ".tiff": "TIFF"}
 WORKING_VALUES = 750  # For each pixel, at the widest point of the widest denoiser: a block of FLUX.2 dev.
 Loras = list[tuple[dict[str, Adapter], float]]
 
@@ -67,7 +65,7 @@ def sample(
     vae_tile: int | None = None,
 ) -> Image.Image:
     """Draw a picture, and write it to `out` if given. `info["settings"]` of the result says how it was made."""
-    path = None if out is None else _check_output(out)
+    path = None if out is None else check_output(out)
     wishes, text_wishes = Wishes(quantize, offload, memory), Wishes(quantize_text, offload_text, memory)
     family = open_model(model, vae, text_encoder=text_encoder, model_yaml=model_yaml)
     placement, autoencoder = family.placement(device, dtype), family.autoencoder.tiled(vae_tile)
@@ -93,33 +91,11 @@ def sample(
             release_memory()
         [image] = decode(autoencoder, placement, [latents])
 
-    image.info["settings"] = {
-        "prompt": prompt,
-        "negative": negative,
-        "family": family.name,
-        "loras": [{"name": file.name, "strength": strength} for file, strength in files],
-        "size": list(request.size),
-        "sampler": request.sampler,
-        "steps": len(request.schedule.steps),
-        "guidance": request.guidance,
-        "seed": seed,
-    }
+    loras = [{"name": file.name, "strength": strength} for file, strength in files]
+    image.info["settings"] = describe(family, request, prompt, negative, loras)
     if path is not None:
-        text = PngImagePlugin.PngInfo()
-        text.add_text("latentsmith", json.dumps(image.info["settings"]))
-        with atomic(path) as scratch:
-            kind = FORMATS[path.suffix.lower()]
-            image.save(scratch, kind, **({"quality": 95} if kind in ("JPEG", "WEBP") else {"pnginfo": text}))
+        save_picture(image, path)
     return image
-
-
-def _check_output(out: PathLike) -> Path:
-    """Fail now, and not after minutes of sampling."""
-    path = local_path(out, "--out")
-    if path.suffix.lower() not in FORMATS or os.path.isdir(path):
-        raise LatentsmithError(f"Cannot write a picture to {out}. Give a file name ending in {', '.join(FORMATS)}.")
-    nearest_folder(path)
-    return path
 
 
 def _was_trained_on_matched_sizes(model: PathLike) -> bool:
