@@ -140,3 +140,12 @@ def steps(monkeypatch):
 
     monkeypatch.setattr(Trainer, "train_step", watched)
     return taken
+
+
+@pytest.fixture(scope="module")
+def graphs_are_traced_once():
+    from support.packages import remembered_capture
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("latentsmith.exporters.coreml.parts.capture", remembered_capture)
+        yield

@@ -7,13 +7,14 @@ from latentsmith.errors import LatentsmithError
 
 if TYPE_CHECKING:
     from latentsmith.data.dataset import open_dataset
+    from latentsmith.exporters.coreml.compiling import compile
     from latentsmith.exporters.export import export
+    from latentsmith.exporters.sample import sample
     from latentsmith.exporters.verify import verify
     from latentsmith.precompute.cache import cache
     from latentsmith.precompute.dataset import CachedDataset
     from latentsmith.precompute.embed import embed
     from latentsmith.precompute.embedding_files import read_embeddings
-    from latentsmith.sampling.sample import sample
     from latentsmith.training.train import train
 
 __version__ = "0.1.0"
@@ -21,6 +22,7 @@ __all__ = [
     "CachedDataset",
     "LatentsmithError",
     "cache",
+    "compile",
     "embed",
     "export",
     "open_dataset",
@@ -33,11 +35,12 @@ __all__ = [
 _HOMES = {
     "CachedDataset": "precompute.dataset",
     "cache": "precompute.cache",
+    "compile": "exporters.coreml.compiling",
     "embed": "precompute.embed",
     "export": "exporters.export",
     "read_embeddings": "precompute.embedding_files",
     "open_dataset": "data.dataset",
-    "sample": "sampling.sample",
+    "sample": "exporters.sample",
     "train": "training.train",
     "verify": "exporters.verify",
 }

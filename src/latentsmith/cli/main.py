@@ -29,6 +29,7 @@ def build_app() -> App:
         commands.train,
         commands.sample,
         exporting.export,
+        exporting.compile,
         running.verify,
         running.serve,
         commands.demo,

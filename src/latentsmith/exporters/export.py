@@ -18,6 +18,7 @@ TARGETS = {
     "comfy": "adapters:export_comfy",
     "kohya": "adapters:export_kohya",
     "webgpu": "webgpu.export:export_webgpu",
+    "coreml": "coreml.export:export_coreml",
 }
 
 
@@ -31,6 +32,15 @@ def export(
     size: Size | Sequence[Size] = (),
     bits: int | None = None,
     weights_url: str | None = None,
+    components: str | Sequence[str] = (),
+    batch_size: int | None = None,
+    attention: str | None = None,
+    layout: str | None = None,
+    target_psnr: float | None = None,
+    chunks: bool = False,
+    controlnet: PathLike | Sequence[PathLike] = (),
+    controlnet_inputs: bool = False,
+    compile: bool = False,
     device: str | None = None,
     no_verify: bool = False,
     vae: PathLike | None = None,
@@ -43,6 +53,9 @@ def export(
     module, _, function = TARGETS[to].partition(":")
     write = getattr(import_module(f"latentsmith.exporters.{module}"), function)
     options: dict[str, Any] = {"dtype": dtype, "size": size, "bits": bits, "weights_url": weights_url, "device": device}
+    options |= {"components": components, "batch_size": batch_size, "attention": attention, "layout": layout}
+    options |= {"target_psnr": target_psnr, "controlnet": controlnet}
+    options |= {"chunks": chunks or None, "controlnet_inputs": controlnet_inputs or None, "compile": compile or None}
     given = {name: value for name, value in options.items() if value not in (None, (), [])}
     if unused := [name for name in given if name not in inspect.signature(write).parameters]:
         raise LatentsmithError(f"--{unused[0].replace('_', '-')} does not apply to --to {to}. Leave it out.")

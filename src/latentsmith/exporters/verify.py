@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from latentsmith.errors import LatentsmithError
+from latentsmith.exporters.coreml.manifest import is_export as is_coreml
+from latentsmith.exporters.coreml.verification import verify_coreml
 from latentsmith.exporters.webgpu.manifest import is_export
 from latentsmith.exporters.webgpu.verification import verify_webgpu
 from latentsmith.runtime.files import PathLike, local_path
@@ -17,7 +19,8 @@ class Kind(NamedTuple):
     check: Callable[..., dict[str, Any]]
 
 
-KINDS = {"webgpu": Kind(is_export, verify_webgpu)}  # By the `--to` that writes each.
+# By the `--to` that writes each.
+KINDS = {"webgpu": Kind(is_export, verify_webgpu), "coreml": Kind(is_coreml, verify_coreml)}
 
 
 def verify(export: PathLike, *, slow: bool = False) -> dict[str, Any]:

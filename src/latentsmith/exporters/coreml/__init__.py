@@ -1,0 +1,1 @@
+"""Core ML packages, written and checked on any system."""

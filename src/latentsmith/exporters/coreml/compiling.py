@@ -1,0 +1,101 @@
+"""The Resources folder of compiled models, which Apple's Swift pipeline and Mochi Diffusion load. It takes Xcode."""
+
+import filecmp
+import json
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from latentsmith.errors import LatentsmithError, some
+from latentsmith.exporters.coreml.manifest import RESOURCES, VOCABULARY, Manifest, changed_files, read_manifest
+from latentsmith.exporters.coreml.mil.package import link_or_copy
+from latentsmith.exporters.coreml.mil.reading import read_package
+from latentsmith.exporters.coreml.running import has_core_ml
+from latentsmith.exporters.coreml.verification import Verdict, check_packages, not_verified
+from latentsmith.runtime.files import PathLike, atomic, local_path, remove
+from latentsmith.runtime.progress import note
+
+COMPILED_WEIGHTS = "weights/weight.bin"
+
+
+def compile(export: PathLike, *, no_verify: bool = False) -> dict[str, Any]:
+    """On a Mac, compile the packages of a Core ML export into its Resources folder, and run what was compiled."""
+    folder = local_path(export, "The export")
+    manifest = read_manifest(folder)
+    check_compiler(folder, manifest.options["layout"])
+    if changed := changed_files(folder, manifest):
+        raise LatentsmithError(f"In {folder}, these are not as they were written: {some(changed, 3)}. Copy it again.")
+    return {"out": str(folder)} | compile_and_check(folder, manifest, not no_verify)
+
+
+def check_compiler(folder: Path, layout: str) -> None:
+    if layout != "apple":
+        raise LatentsmithError("ComfyUI-CoreMLSuite loads packages, so only --layout apple is compiled.")
+    if not has_core_ml():
+        raise LatentsmithError(
+            "Compiling needs macOS 13 or later, with Xcode. Export without --compile, copy the folder to the Mac, "
+            f"and there run: latentsmith compile {shlex.quote(folder.name)}\n"
+            "That runs `xcrun coremlcompiler compile` on each package, and names the results as Swift expects."
+        )
+    if _xcrun("--find", "coremlcompiler").returncode:
+        raise LatentsmithError(
+            "Compiling needs the whole of Xcode, and not only its command line tools. Install it, and run: "
+            "sudo xcode-select --switch /Applications/Xcode.app"
+        )
+
+
+def compile_and_check(folder: Path, manifest: Manifest, verify: bool, device: str | None = None) -> Verdict:
+    """Compiled models that fail their check are not kept."""
+    made = [folder / variant.folder / RESOURCES for variant in manifest.variants]
+    for resources, variant in zip(made, manifest.variants, strict=True):
+        with atomic(resources) as scratch:
+            scratch.mkdir()
+            for model in manifest.models_at(variant.size):
+                for package, name in zip(model.packages, model.compiled, strict=True):
+                    _compile_package(resources.parent / package, scratch / name)
+                    _share_weights(scratch / name / COMPILED_WEIGHTS, made[0] / name / COMPILED_WEIGHTS)
+            for name in filter(lambda name: (resources.parent / name).is_file(), VOCABULARY):
+                shutil.copyfile(resources.parent / name, scratch / name)
+    verdict = check_packages(folder, manifest, device) if verify else not_verified(manifest)
+    if verdict["faults"]:
+        for resources in made:
+            remove(resources)
+        raise LatentsmithError(f"The compiled models failed their check, and were not kept. {verdict['faults'][0]}")
+    return verdict | {"resources": [each.relative_to(folder).as_posix() for each in made]}
+
+
+def _compile_package(package: Path, target: Path) -> None:
+    note(f"Compiling {target.name}")
+    target.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        done = _xcrun("coremlcompiler", "compile", str(package), scratch)
+        results = list(Path(scratch).glob("*.mlmodelc"))
+        if done.returncode or len(results) != 1:
+            raise LatentsmithError(f"Xcode could not compile {package.name}: {(done.stderr or done.stdout).strip()}")
+        results[0].rename(target)
+    try:
+        [described] = json.loads((target / "metadata.json").read_bytes())
+        found = {each["name"]: tuple(json.loads(each["shape"])) for each in described["inputSchema"]}
+    except (OSError, ValueError, LookupError, TypeError):
+        found = None
+    if found != {var.name: var.shape for var in read_package(package).inputs}:
+        raise LatentsmithError(
+            f"Xcode compiled {package.name} without a metadata.json that lists its inputs, which Mochi Diffusion and "
+            "Apple's Python pipeline read. Try a newer Xcode."
+        )
+
+
+def _share_weights(path: Path, earlier: Path) -> None:
+    if path.is_file() and earlier.is_file() and filecmp.cmp(path, earlier, shallow=False):
+        path.unlink()
+        link_or_copy(earlier, path)
+
+
+def _xcrun(*arguments: str) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(["xcrun", *arguments], capture_output=True, text=True, errors="replace", check=False)
+    except OSError as error:
+        return subprocess.CompletedProcess(arguments, 1, "", str(error))

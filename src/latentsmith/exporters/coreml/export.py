@@ -1,0 +1,206 @@
+"""`export --to coreml`."""
+
+import hashlib
+import json
+import math
+import shutil
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from latentsmith.errors import LatentsmithError
+from latentsmith.exporters.coreml import naming
+from latentsmith.exporters.coreml.building import Packager
+from latentsmith.exporters.coreml.choosing import choose_parts
+from latentsmith.exporters.coreml.compiling import check_compiler, compile_and_check
+from latentsmith.exporters.coreml.manifest import (
+    PIPELINE,
+    VOCABULARY,
+    Latents,
+    Manifest,
+    Variant,
+    changed_files,
+    checksums,
+    holds_only_an_export,
+    is_export,
+    read_manifest,
+    size_on_disk,
+)
+from latentsmith.exporters.coreml.mil.attention import Form
+from latentsmith.exporters.coreml.mil.library import coremltools
+from latentsmith.exporters.coreml.options import Layout, Options, check_family, checked_sizes, usual_batch
+from latentsmith.exporters.coreml.parts import ControlNetPart, DecoderPart, Part, UNetPart, is_told_sizes
+from latentsmith.exporters.coreml.running import check_device, engine
+from latentsmith.exporters.coreml.verification import Verdict, can_be_checked, check_packages, not_verified
+from latentsmith.exporters.destination import check_destination
+from latentsmith.exporters.source import Source
+from latentsmith.families.base import Family
+from latentsmith.families.saving import documents, networks
+from latentsmith.runtime.devices import explain_out_of_memory
+from latentsmith.runtime.files import PathLike, atomic
+from latentsmith.runtime.progress import note
+from latentsmith.sampling.request import Size
+from latentsmith.weights.loading import load_tokenizer
+
+
+def export_coreml(
+    source: Source,
+    out: Path,
+    *,
+    verify: bool,
+    size: Size | Sequence[Size] = (),
+    batch_size: int | None = None,
+    attention: Form = "split-einsum",
+    layout: Layout = "apple",
+    bits: int = 16,
+    target_psnr: float | None = None,
+    chunks: bool = False,
+    components: str | Sequence[str] = (),
+    controlnet: PathLike | Sequence[PathLike] = (),
+    controlnet_inputs: bool = False,
+    compile: bool = False,
+    dtype: str = "float16",
+    device: str | None = None,
+) -> dict[str, Any]:
+    family = source.family
+    check_family(family)
+    batch = usual_batch(family, layout) if batch_size is None else batch_size
+    sizes = checked_sizes(family, size)
+    options = Options(sizes, batch, attention, layout, bits, target_psnr, chunks, controlnet_inputs, dtype)
+    check_device(device)
+    if compile:
+        check_compiler(out, layout)
+    parts, with_tokenizer = choose_parts(family, options, components, controlnet)
+    coremltools()
+    if not is_export(out):  # One that is may be reused as it stands, whatever has been put beside it.
+        check_destination(out, source, 0, holds_only_an_export)
+    _point_out_mismatches(parts, options)
+
+    texts = documents(family, networks(family), None, with_lent=True) if with_tokenizer else {}
+    recipe = _recipe(source, parts, options, texts)
+    earlier = _reusable(out, recipe, verify)
+    if earlier:
+        note(f"{out} already holds this export, made from the same weights and options.")
+        verdict = _finish(out, earlier, verify, compile, device)
+    else:
+        check_destination(out, source, _least_bytes(parts), holds_only_an_export)
+        with atomic(out) as scratch, explain_out_of_memory("exporting", "Try a smaller --size, or --no-verify."):
+            manifest = _build(scratch, source, parts, options, texts, recipe, verify)
+            verdict = _finish(scratch, manifest, verify, compile, device)
+    return _summary(out, earlier or manifest) | {"reused": bool(earlier)} | verdict
+
+
+def _point_out_mismatches(parts: Sequence[Part], options: Options) -> None:
+    """These exports are right, and would still not load where they are most likely wanted."""
+    has_unet = any(isinstance(part, UNetPart) for part in parts)
+    has_controlnet = any(isinstance(part, ControlNetPart) for part in parts)
+    if has_unet and has_controlnet and not options.controlnet_inputs:
+        note("This UNet takes no residuals. For one that can be used with the ControlNet, add --controlnet-inputs.")
+    needs_pairs = has_controlnet or (has_unet and (options.controlnet_inputs or is_told_sizes(parts[0].family)))
+    if needs_pairs and options.layout == "apple" and options.batch_size != 2:
+        note("Apple's Swift pipeline runs SDXL and ControlNets only with --batch-size 2.")
+
+
+def _recipe(source: Source, parts: Sequence[Part], options: Options, texts: Mapping[str, bytes]) -> str:
+    facts = {
+        "source": source.description,
+        "options": asdict(options),
+        "parts": {naming.package_names(source, part, None)[0]: part.files.identity() for part in parts},
+        "dtypes": [str(part.dtype) for part in parts] + [source.base.located.has_own_vae],
+        "pipeline": source.family.pipeline_config,
+        "texts": {name: hashlib.sha256(data).hexdigest() for name, data in texts.items()},
+    }
+    return hashlib.sha256(json.dumps(facts, sort_keys=True, default=str).encode()).hexdigest()
+
+
+def _reusable(out: Path, recipe: str, verify: bool) -> Manifest | None:
+    if not is_export(out) or (manifest := read_manifest(out)).recipe != recipe:
+        return None
+    return manifest if (can_be_checked(manifest) or not verify) and not changed_files(out, manifest) else None
+
+
+def _least_bytes(parts: Sequence[Part]) -> int:
+    """Counting them also refuses any weights that do not fit their network."""
+
+    def bits(part: Part) -> int:
+        if not part.takes_palettes:
+            return 8  # Each half of a VAE holds about half of its weights.
+        return 2 if part.options.target_psnr else part.options.bits
+
+    return sum(math.prod(weight.shape) * bits(part) for part in parts for weight in part.weights.values()) // 8
+
+
+def _build(
+    folder: Path,
+    source: Source,
+    parts: Sequence[Part],
+    options: Options,
+    texts: Mapping[str, bytes],
+    recipe: str,
+    verify: bool,
+) -> Manifest:
+    variants = [Variant(size=size, folder=naming.folder_for(options, size)) for size in options.sizes]
+    homes = list(dict.fromkeys(folder / variant.folder for variant in variants))
+    for home in homes:
+        home.mkdir(parents=True)
+    for name, data in texts.items():
+        (folder / PIPELINE / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / PIPELINE / name).write_bytes(data)
+    if texts:
+        _write_vocabulary(source.family, homes)
+    packager = Packager(folder, source, verify)
+    models = [model for part in parts for model in packager.add(part)]
+    manifest = Manifest(
+        source=source.description,
+        recipe=recipe,
+        options=asdict(options),
+        variants=variants,
+        models=models,
+        latents=next((_latents(part) for part in parts if isinstance(part, DecoderPart)), None),
+        files=checksums(folder),
+    )
+    manifest.write(folder)
+    return manifest
+
+
+def _latents(decoder: DecoderPart) -> Latents:
+    vae = decoder.normalisation
+    return Latents(scale=vae.scale.flatten().tolist(), shift=vae.shift.flatten().tolist(), patch=vae.patch)
+
+
+def _write_vocabulary(family: Family, homes: Sequence[Path]) -> None:
+    """As the two files that Swift reads, which not every model comes with. SDXL's tokenizers share a vocabulary."""
+    load_tokenizer(family.text.towers[0].tokenizer_files).backend_tokenizer.model.save(str(homes[0]))
+    for home in homes[1:]:
+        for name in VOCABULARY:
+            shutil.copyfile(homes[0] / name, home / name)
+
+
+def _finish(folder: Path, manifest: Manifest, verify: bool, compile: bool, device: str | None) -> Verdict:
+    """A check that these same files have passed, on this kind of machine, is not run again."""
+    if compile:
+        return compile_and_check(folder, manifest, verify, device)
+    if not verify:
+        return not_verified(manifest)
+    if not manifest.verdict or manifest.verdict.get("engine") != engine().name:
+        manifest.verdict = check_packages(folder, manifest, device)
+        if faults := manifest.verdict["faults"]:
+            raise LatentsmithError(f"The export failed its check. {faults[0]} With --no-verify it is written anyway.")
+        manifest.write(folder)
+    return manifest.verdict
+
+
+def _summary(out: Path, manifest: Manifest) -> dict[str, Any]:
+    packages = [
+        {
+            "path": Path(manifest.folder_of(model), name).as_posix(),
+            "component": model.name,
+            "size": model.size and list(model.size),
+            "bits_per_weight": model.bits_per_weight,
+        }
+        for model in manifest.models
+        for name in model.packages
+    ]
+    sizes = [list(variant.size) for variant in manifest.variants]
+    return manifest.options | {"sizes": sizes, "packages": packages, "bytes": size_on_disk(out)}

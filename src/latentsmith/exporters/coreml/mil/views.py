@@ -1,0 +1,90 @@
+"""Tensors as PyTorch sees them, over data that may be held in another order of axes.
+
+Transposing and reshaping move nothing here. Each operator asks for the order that it works in, and only a difference
+costs an operation. So when layers ask for channels first, a whole transformer stays in the Neural Engine's layout.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+import torch
+
+from latentsmith.exporters.coreml.mil.program import Builder, Operand, Shape
+
+Order = tuple[int, ...]  # PyTorch's axes, from the outermost in memory to the innermost.
+CHANNELS_FIRST = (0, 2, 1)  # Of (batch, tokens, channels). It is held as (batch, channels, 1, tokens).
+
+
+class View(NamedTuple):
+    """`data` has the values in this `order`, in any shape."""
+
+    data: Operand
+    shape: Shape
+    order: Order
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.data.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+
+def plain(data: Operand, shape: Sequence[int] | None = None) -> View:
+    seen = tuple(data.shape if shape is None else shape)
+    return View(data, seen, tuple(range(len(seen))))
+
+
+def held_shape(shape: Sequence[int], order: Order) -> Shape:
+    sizes = tuple(shape[axis] for axis in order)
+    return (*sizes[:2], 1, sizes[2]) if order == CHANNELS_FIRST else sizes
+
+
+def held_axis(axis: int, order: Order) -> int:
+    place = order.index(axis % len(order))
+    return place + (order == CHANNELS_FIRST and place == 2)
+
+
+def arranged(builder: Builder, view: View, order: Order | None = None, shape: Sequence[int] | None = None) -> Operand:
+    """The data in `order`, which by default is PyTorch's own, and in `shape`, which by default is `held_shape`."""
+    order, data = tuple(range(view.rank)) if order is None else order, view.data
+    if _moving(view.shape, order) != _moving(view.shape, view.order):
+        data = builder.reshape(data, [view.shape[axis] for axis in view.order])
+        data = builder.transpose(data, [view.order.index(axis) for axis in order])
+    return builder.reshape(data, held_shape(view.shape, order) if shape is None else shape)
+
+
+def permuted(view: View, axes: Sequence[int]) -> View:
+    axes = [axis % view.rank for axis in axes]
+    return View(view.data, tuple(view.shape[axis] for axis in axes), tuple(map(axes.index, view.order)))
+
+
+def reshaped(builder: Builder, view: View, shape: Sequence[int]) -> View:
+    """Data moves only if axes are joined that are not neighbours in memory."""
+    shape = tuple(shape)
+    ends = set(accumulate(view.shape, operator.mul)) & set(accumulate(shape, operator.mul))
+    held, pairs = _moving(view.shape, view.order), zip(_groups(view.shape, ends), _groups(shape, ends), strict=True)
+    placed = sorted((held.index(old[0]), old, new) for old, new in pairs)
+    if [axis for _, old, _ in placed for axis in old] != held:
+        return plain(arranged(builder, view), shape)
+    order = [axis for _, _, new in placed for axis in new]
+    for axis in (axis for axis, size in enumerate(shape) if size == 1):
+        order.insert(order.index(axis - 1) + 1 if axis else 0, axis)  # So that it can be joined to the one before.
+    return View(view.data, shape, tuple(order))
+
+
+def _moving(shape: Shape, order: Order) -> list[int]:
+    return [axis for axis in order if shape[axis] != 1]
+
+
+def _groups(shape: Shape, ends: set[int]) -> list[list[int]]:
+    """The axes longer than 1, cut wherever the running product of their sizes is one of `ends`."""
+
+    def group(axis: int) -> int:
+        return min(end for end in ends if end >= math.prod(shape[: axis + 1]))
+
+    return [list(axes) for _, axes in groupby(_moving(shape, tuple(range(len(shape)))), group)]

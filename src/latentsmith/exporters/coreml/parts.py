@@ -1,0 +1,286 @@
+"""The networks that become packages: each one's weights, its inputs, and how it is called on them.
+
+The networks are diffusers' and transformers' own, and are never loaded whole. They are captured without their weights,
+and run with each weight read as it is used.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from latentsmith.encoders.base import Conditioning
+from latentsmith.errors import LatentsmithError
+from latentsmith.exporters.capture import EXAMPLE_PROMPT, Stage, Tensors, capture, latent_shape
+from latentsmith.exporters.coreml import interface
+from latentsmith.exporters.coreml.mil.lowering import lower
+from latentsmith.exporters.coreml.mil.program import Program, Shape, UnsupportedError, Weight
+from latentsmith.exporters.coreml.options import Options, Size, is_unet
+from latentsmith.families.autoencoder import Decoder, current_name
+from latentsmith.families.base import Family
+from latentsmith.families.text import ClipTower, Tower
+from latentsmith.runtime.devices import DTYPES
+from latentsmith.runtime.stored import Weights, shapes_of
+from latentsmith.weights.component import Component
+from latentsmith.weights.loading import build_stock, fitting_weights
+from latentsmith.weights.streaming import streamed
+
+Draw = Callable[..., torch.Tensor]  # Seeded normal noise of a shape.
+
+
+@dataclass(frozen=True)
+class Part(ABC):
+    """`name` is the one that `--components` takes."""
+
+    name: str
+    files: Component
+    family: Family
+    options: Options
+
+    has_size: ClassVar = True
+    denoises: ClassVar = False  # Only these take the split forms of attention.
+    takes_palettes: ClassVar = True
+
+    @abstractmethod
+    def _inputs(self, size: Size, text: Conditioning | None, draw: Draw) -> Tensors: ...
+
+    @abstractmethod
+    def stage(self, network: Any, inputs: Tensors) -> Stage:
+        """It computes in the network's dtype, whatever those of the inputs."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.options.dtype]
+
+    def empty(self) -> nn.Module:
+        return build_stock(self.files.config, self.files)
+
+    def rename(self, key: str) -> str | None:
+        return key
+
+    @cached_property
+    def weights(self) -> Weights:
+        """They are checked by name and shape, and not yet read."""
+        return fitting_weights(self.files, shapes_of(self.empty().state_dict()), self.rename)
+
+    def inputs(self, size: Size, text: Conditioning | None = None) -> Tensors:
+        """Inputs to check it on, in the package's own shapes and dtypes. `text` is that of a real prompt."""
+        return self._inputs(size, text, partial(torch.randn, generator=torch.Generator().manual_seed(0)))
+
+    def reference(self, inputs: Tensors, weights: Weights | None = None) -> Stage:
+        """The network in PyTorch, in float32."""
+        return self.stage(streamed(self.empty(), weights or self.weights), inputs)
+
+    def translate(self, inputs: Tensors) -> Program:
+        network = self.empty()
+        hollow = {name: torch.zeros((), dtype=self.dtype).expand(p.shape) for name, p in network.named_parameters()}
+        buffers = {name: lazy.read() for name, lazy in self.weights.items() if name not in hollow}
+        network.load_state_dict(hollow | buffers, assign=True)
+        stage = self.stage(network.eval().requires_grad_(False), inputs)
+        names = {each: name for name, each in network.named_parameters()}  # The stage may have wrapped the network.
+        weights = {
+            path: Weight(names[each], tuple(each.shape), self.dtype, self.weights[names[each]].read)
+            for path, each in stage.module.named_parameters()
+        }
+        form = self.options.attention if self.denoises else "original"
+        try:
+            return lower(capture(stage, functional=False), weights, form)
+        except UnsupportedError as error:
+            raise LatentsmithError(f"{self.files} uses {error}, which is not translated to Core ML.") from error
+
+
+def _in_dtype(network: nn.Module, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(next(network.parameters()).dtype)
+
+
+@dataclass(frozen=True)
+class TextPart(Part):
+    tower: Tower
+    has_size: ClassVar = False
+
+    @cached_property
+    def _whole(self) -> Tower:
+        """Every CLIP package gives a pooled output, whether or not its family reads that."""
+        if isinstance(self.tower, ClipTower) and not self.tower.reading.pooled:
+            return replace(self.tower, reading=replace(self.tower.reading, pooled="plain"))
+        return self.tower
+
+    def empty(self) -> nn.Module:
+        return self._whole.empty()
+
+    def rename(self, key: str) -> str | None:
+        return self._whole.rename(key)
+
+    def _inputs(self, size: Size, text: Conditioning | None, draw: Draw) -> Tensors:
+        return interface.text_inputs(self.tower.around(self.empty()), EXAMPLE_PROMPT)
+
+    def stage(self, network: Any, inputs: Tensors) -> Stage:
+        names = {"hidden": interface.hidden_name(self.tower), "pooled": interface.POOLED}
+
+        def call(encoder: Any, given: Tensors) -> Tensors:
+            tokens = {ours: given[theirs].long() for ours, theirs in interface.TOKENS.items() if theirs in given}
+            return {names[name]: each for name, each in encoder(**tokens).items()}
+
+        return Stage(self.name, self._whole.around(network), call, inputs)
+
+
+class DenoisingPart(Part):
+    denoises: ClassVar = True
+
+    def _inputs(self, size: Size, text: Conditioning | None, draw: Draw) -> Tensors:
+        """The rows of a batch differ in every input, so that mixing them up shows."""
+        family, rows = self.family, range(self.options.batch_size)
+        texts = [{name: draw(shape) for name, shape in family.text.shapes.items()} for _ in rows]
+        texts[-1] = text or texts[-1]
+        told = [texts[n] | family.settings_conditioning(size, family.spec.guidance + n, n % 2 == 0) for n in rows]
+        conditioning = {name: torch.stack([each[name] for each in told]) for name in told[0]}
+        time = torch.tensor([float(family.process.time_after((n + 0.6) / (len(rows) + 1))) for n in rows])
+        latents = draw(latent_shape(family, size, len(rows)))
+        return interface.denoiser_inputs(family, self.options.layout, latents, time, conditioning)
+
+
+class TransformerPart(DenoisingPart):
+    def stage(self, network: Any, inputs: Tensors) -> Stage:
+        def call(denoiser: Any, given: Tensors) -> Tensors:
+            conditioning = {"hidden": interface.hidden_of(given)}
+            return {interface.PREDICTION: denoiser(given["sample"], given["timestep"], conditioning)}
+
+        return Stage(self.name, self.family.denoiser_class(network), call, inputs)
+
+
+class UNetPart(DenoisingPart):
+    def _inputs(self, size: Size, text: Conditioning | None, draw: Draw) -> Tensors:
+        inputs = super()._inputs(size, text, draw)
+        shapes = residual_shapes(self.empty(), tuple(inputs["sample"].shape)) if self.options.controlnet_inputs else []
+        return inputs | {f"{interface.RESIDUAL}{n}": (2 * draw(shape)).half() for n, shape in enumerate(shapes)}
+
+    def stage(self, network: Any, inputs: Tensors) -> Stage:
+        def call(unet: Any, given: Tensors) -> Tensors:
+            arguments = _unet_arguments(unet, given)
+            if residuals := [_in_dtype(unet, v) for name, v in given.items() if name.startswith(interface.RESIDUAL)]:
+                arguments["down_block_additional_residuals"] = tuple(residuals[:-1])
+                arguments["mid_block_additional_residual"] = residuals[-1]
+            return {interface.PREDICTION: unet(**arguments).sample}
+
+        return Stage(self.name, network, call, inputs)
+
+
+class ControlNetPart(DenoisingPart):
+    def _inputs(self, size: Size, text: Conditioning | None, draw: Draw) -> Tensors:
+        inputs = super()._inputs(size, text, draw)
+        inputs.pop("timestep_cond", None)
+        embedding: Any = self.empty().controlnet_cond_embedding
+        batch, _, height, width = inputs["sample"].shape
+        cell = 2 ** (len(embedding.blocks) // 2)  # Every second convolution halves the picture.
+        picture = draw(batch, embedding.conv_in.in_channels, height * cell, width * cell).sigmoid()
+        return inputs | {"controlnet_cond": picture.half()}
+
+    def stage(self, network: Any, inputs: Tensors) -> Stage:
+        def call(controlnet: Any, given: Tensors) -> Tensors:
+            picture = _in_dtype(controlnet, given["controlnet_cond"])
+            down, middle = controlnet(**_unet_arguments(controlnet, given), controlnet_cond=picture, return_dict=False)
+            return {f"{interface.RESIDUAL}{n}": each for n, each in enumerate([*down, middle])}
+
+        return Stage(self.name, network, call, inputs)
+
+
+def _unet_arguments(network: nn.Module, given: Tensors) -> dict[str, Any]:
+    arguments: dict[str, Any] = {"timestep": given["timestep"].float()}
+    arguments |= {name: _in_dtype(network, given[name]) for name in ("sample", "timestep_cond") if name in given}
+    if "time_ids" in given:
+        pooled = _in_dtype(network, given["text_embeds"])
+        arguments["added_cond_kwargs"] = {"time_ids": given["time_ids"].float(), "text_embeds": pooled}
+    return arguments | {interface.TEXT: _in_dtype(network, interface.hidden_of(given))}
+
+
+def residual_shapes(network: Any, latents: Shape) -> list[Shape]:
+    """Of a UNet or ControlNet: after the first convolution, each resnet and downsampler, and the middle block."""
+    batch, _, height, width = latents
+    shapes: list[Shape] = [(batch, network.conv_in.out_channels, height, width)]
+    for block in network.down_blocks:
+        shapes += [(batch, resnet.out_channels, height, width) for resnet in block.resnets]
+        if block.downsamplers:
+            height, width = height // 2, width // 2
+            shapes.append((batch, shapes[-1][1], height, width))
+    return [*shapes, shapes[-1]]
+
+
+class VaePart(Part):
+    """Latents here are the VAE's own. The caller scales them, as Apple's pipelines do."""
+
+    takes_palettes: ClassVar = False
+
+    def rename(self, key: str) -> str | None:
+        return current_name(key)
+
+    @property
+    def input_dtype(self) -> torch.dtype:
+        return torch.float32 if is_told_sizes(self.family) else torch.float16
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """SDXL's VAE overflows float16. A replacement that does not says so in its config."""
+        is_mended = self.input_dtype == torch.float16 and self.files.config.get("force_upcast") is False
+        return torch.float32 if is_told_sizes(self.family) and not is_mended else super().dtype
+
+
+class DecoderPart(VaePart):
+    @property
+    def input_dtype(self) -> torch.dtype:
+        return super().input_dtype if self.family.located.has_own_vae else torch.float16
+
+    @cached_property
+    def normalisation(self) -> Decoder:
+        """With the statistics of the latents, and no other weights."""
+        return Decoder(streamed(self.empty(), self.weights), self.family.autoencoder)
+
+    def _inputs(self, size: Size, text: Conditioning | None, draw: Draw) -> Tensors:
+        vae = self.normalisation
+        latents = interface.for_decoder(draw(latent_shape(self.family, size)), vae.scale, vae.shift, vae.patch)
+        return {"z": latents.to(self.input_dtype)}
+
+    def stage(self, network: Any, inputs: Tensors) -> Stage:
+        def call(vae: Any, given: Tensors) -> Tensors:
+            return {"image": vae.decode(_in_dtype(vae, given["z"])).sample}
+
+        return Stage(self.name, network, call, inputs)
+
+
+class EncoderPart(VaePart):
+    def _inputs(self, size: Size, text: Conditioning | None, draw: Draw) -> Tensors:
+        """Patches of colour with a little grain, which is more like a picture than noise is."""
+        patches = nn.functional.interpolate(draw(1, 3, 8, 8), size[::-1], mode="bilinear")
+        return {"x": (patches + draw(patches.shape) / 10).tanh().to(self.input_dtype)}
+
+    def stage(self, network: Any, inputs: Tensors) -> Stage:
+        def call(vae: Any, given: Tensors) -> Tensors:
+            return {"latent": vae.encode(_in_dtype(vae, given["x"])).latent_dist.parameters}
+
+        return Stage(self.name, network, call, inputs)
+
+
+def is_told_sizes(family: Family) -> bool:
+    return bool(_time_ids(family))
+
+
+def _time_ids(family: Family) -> int:
+    return len(family.settings_conditioning((1, 1), 1.0, is_negative=False).get("time_ids", ()))
+
+
+def is_refiner(family: Family) -> bool:
+    return _time_ids(family) == 5  # An aesthetic score takes the place of the target's size.
+
+
+def own_parts(family: Family, options: Options) -> list[Part]:
+    """Text encoders come first, so that the denoiser is checked on what they give."""
+    denoiser = UNetPart if is_unet(family) else TransformerPart
+    return [
+        *(TextPart(tower.files.folder, tower.files, family, options, tower) for tower in family.text.towers),
+        denoiser(family.denoiser_folder, family.denoiser_files, family, options),
+        DecoderPart("vae_decoder", family.located.vae, family, options),
+        EncoderPart("vae_encoder", family.located.vae, family, options),
+    ]

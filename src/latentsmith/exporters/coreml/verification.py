@@ -1,0 +1,133 @@
+"""Running each saved package on the inputs that were kept beside it, and comparing it with PyTorch's results.
+
+A network with palettes has two results to compare with. It must match PyTorch with the same palettes, so that a fault
+cannot hide in their error. What the palettes cost, against the exact weights, is only reported.
+"""
+
+import math
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from latentsmith.errors import LatentsmithError, UnfinishedError, some
+from latentsmith.exporters.capture import Tensors
+from latentsmith.exporters.coreml.manifest import RESOURCES, Manifest, Model, changed_files, read_manifest
+from latentsmith.exporters.coreml.running import Runner, engine, has_core_ml
+from latentsmith.runtime.devices import explain_out_of_memory
+from latentsmith.runtime.progress import note, progress_bar
+from latentsmith.runtime.tensor_files import read_tensors, write_tensors
+
+Verdict = dict[str, Any]  # `verified`; `faults` if it ran and failed; `reason` if it did not run.
+BEST_DECIBELS = 150.0  # Beyond float32's precision. It stands for an exact match, since JSON has no infinity.
+COARSE_DECIBELS = 35.0  # Apple's mark. Palettes that fall below it are pointed out.
+
+
+class Check(NamedTuple):
+    inputs: Tensors
+    exact: Tensors
+    palettized: Tensors
+
+    def write(self, path: Path) -> None:
+        path.parent.mkdir(exist_ok=True)
+        write_tensors(path, {f"{kind}.{k}": v for kind, each in self._asdict().items() for k, v in each.items()})
+
+    @classmethod
+    def read(cls, path: Path) -> "Check":
+        named = [(key.partition("."), tensor) for key, tensor in read_tensors(path)[0].items()]
+        return cls(*({key[2]: tensor for key, tensor in named if key[0] == kind} for kind in cls._fields))
+
+
+def decibels(results: Tensors, expected: Tensors) -> float:
+    """Apple's PSNR, 20 log10(peak magnitude / RMS error), of the worst output. One that is not finite scores 0."""
+    scores = [BEST_DECIBELS]
+    for name, wanted in expected.items():
+        if name not in results or results[name].shape != wanted.shape:
+            return 0.0
+        error, peak = float((results[name].double() - wanted).square().mean().sqrt()), float(wanted.abs().max())
+        if error:
+            scores.append(20 * math.log10(peak / error) if peak > error else 0.0)
+    return min(scores)
+
+
+def verify_coreml(folder: Path, *, slow: bool = False) -> Verdict:
+    """Every package is run whatever its size, so `slow` changes nothing."""
+    manifest = read_manifest(folder)
+    verdict = check_packages(folder, manifest)
+    if changed := changed_files(folder, manifest):
+        fault = f"These files are not as they were written: {some(changed, 3)}."
+        verdict |= {"verified": False, "faults": [*verdict["faults"], fault]}
+    if verdict["faults"]:
+        raise UnfinishedError(f"{folder} failed its check. {' '.join(verdict['faults'][:3])}", verdict)
+    if verdict["reason"]:
+        raise UnfinishedError(f"{folder} is not verified: {verdict['reason']}. {verdict['remedy']}", verdict)
+    return verdict
+
+
+def check_packages(folder: Path, manifest: Manifest, device: str | None = None) -> Verdict:
+    if not can_be_checked(manifest):
+        return not_verified(manifest)
+    stages = []
+    with progress_bar("Checking", len(manifest.models)) as bar, explain_out_of_memory("checking", "Try --no-verify."):
+        for model in manifest.models:
+            stages.append(_check(folder, manifest, model, device))
+            bar.advance()
+    faults, used = [stage["fault"] for stage in stages if stage["fault"]], engine()
+    how = f"The packages were checked {used.description}."
+    note(how)
+    verdict = {"verified": not faults, "reason": None, "faults": faults, "stages": stages}
+    return verdict | {"engine": used.name, "how": how, "pass_mark": used.pass_mark}
+
+
+def can_be_checked(manifest: Manifest) -> bool:
+    return all(model.check for model in manifest.models)
+
+
+def not_verified(manifest: Manifest) -> Verdict:
+    verdict: Verdict = {
+        "verified": False,
+        "reason": "--no-verify was given",
+        "faults": [],
+        "stages": [],
+        "engine": None,
+    }
+    remedy = "It holds no results to compare with, so to check it, export it again without that flag."
+    return verdict if can_be_checked(manifest) else verdict | {"remedy": remedy}
+
+
+def open_runner(folder: Path, manifest: Manifest, model: Model, device: str | None, repeated: bool = False) -> Runner:
+    home = folder / manifest.folder_of(model)
+    compiled = [home / RESOURCES / name for name in model.compiled]
+    is_compiled = has_core_ml() and all(map(Path.is_dir, compiled))
+    return Runner([home / name for name in model.packages], compiled if is_compiled else (), device, repeated)
+
+
+def _check(folder: Path, manifest: Manifest, model: Model, device: str | None) -> dict[str, Any]:
+    stage: dict[str, Any] = {"name": model.name, "variant": "x".join(map(str, model.size or ()))}
+    stage |= {"decibels": 0.0, "quantized_db": None, "overflows": [], "milliseconds": 0.0}
+    try:
+        check, runner = Check.read(folder / str(model.check)), open_runner(folder, manifest, model, device)
+        if not check.exact or check.inputs.keys() != runner.inputs.keys():
+            raise LatentsmithError(f"{model.check} is not of the {model.label}.")
+        started = time.perf_counter()
+        results = runner(check.inputs)
+    except LatentsmithError as error:
+        return stage | {"fault": str(error)}
+    stage |= {"milliseconds": 1000 * (time.perf_counter() - started), "overflows": runner.overflows}
+    stage["decibels"] = decibels(results, check.palettized or check.exact)
+    if check.palettized:
+        stage["quantized_db"] = decibels(results, check.exact)
+    fault = _fault(model, stage, results)
+    if check.palettized and not fault and stage["quantized_db"] < COARSE_DECIBELS:
+        note(f"Palettes leave the {model.label} at {stage['quantized_db']:.0f} dB. More --bits would draw better.")
+    return stage | {"fault": fault}
+
+
+def _fault(model: Model, stage: dict[str, Any], results: Tensors) -> str | None:
+    if stage["overflows"] or not all(torch.isfinite(each).all() for each in results.values()):
+        where = f", first in {stage['overflows'][0]}" if stage["overflows"] else ""
+        return f"The {model.label} overflows{where}. --dtype float32 has the range for it."
+    if stage["decibels"] < (mark := engine().pass_mark):
+        return f"The {model.label} matches PyTorch to {stage['decibels']:.1f} dB, and the pass mark is {mark:.0f}."
+    return None
