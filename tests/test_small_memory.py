@@ -1,5 +1,6 @@
 """Quantization, offloading, tiling, and choosing among them."""
 
+import re
 import weakref
 from itertools import pairwise
 
@@ -39,9 +40,7 @@ def rounded(weight, form):
 
 def round_blocks(network, form):
     for name, layer in network.named_modules():
-        if isinstance(layer, torch.nn.Linear) and any(
-            word in name for word in ("transformer_blocks.", "layers.", "block.")
-        ):
+        if isinstance(layer, torch.nn.Linear) and re.search(r"(transformer_blocks|layers|block)\.\d", name):
             layer.weight.data = rounded(layer.weight.data, form)
 
 

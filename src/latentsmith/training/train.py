@@ -148,6 +148,6 @@ def _announce(settings: TrainSettings, trainer: Trainer, order: Order, team: Tea
     )
     if order.mean_batch < order.batch_size / 2:
         note(
-            f"Batches hold {order.mean_batch:.1f} of {order.batch_size} pictures on average, since only pictures of one "
-            "shape share one. For fuller ones, use --square, references of one size, or more --repeats."
+            f"Batches hold {order.mean_batch:.1f} of {order.batch_size} pictures on average, since only pictures of "
+            "one shape share one. For fuller ones, use --square, references of one size, or more --repeats."
         )
