@@ -8,6 +8,7 @@ from functools import cache
 import diffusers
 import pytest
 import torch
+from diffusers.loaders.single_file_utils import convert_controlnet_checkpoint
 from PIL import Image
 from support import packages, stock
 from support.packages import PASS_DB, decibels, find, random_inputs, run, signature, stock_prediction
@@ -20,6 +21,7 @@ import latentsmith
 from latentsmith import LatentsmithError
 from latentsmith.demo import scenes
 from latentsmith.exporters.coreml import parts
+from latentsmith.families.controlnet import SCHEME
 from latentsmith.families.registry import FAMILIES
 from latentsmith.weights.loading import build_stock
 
@@ -230,6 +232,17 @@ def test_a_controlnet_equals_stock_diffusers_and_feeds_the_unet(exports, models,
     results = run(inputs, path).values()
     assert all(decibels(*pair) >= PASS_DB for pair in zip(results, [*down, middle], strict=True))
     with pytest.raises(LatentsmithError, match="is for another model: it has"):
+        latentsmith.export(models("sdxl-refiner"), to="coreml", out=tmp_path / "other", **options)
+
+    state = controlnet.state_dict()
+    originals = {f"control_model.{SCHEME.naming(state)(key).name}": each for key, each in state.items()}
+    known = {key: each for key, each in state.items() if "add_embedding" not in key}  # diffusers drops SDXL's.
+    torch.testing.assert_close(convert_controlnet_checkpoint(originals, controlnet.config), known)
+    for kind, tensors in (("original", originals), ("plain", state)):
+        options["controlnet"], out = saved(tensors, tmp_path / f"{kind}.safetensors"), tmp_path / kind
+        latentsmith.export(models(name), to="coreml", out=out, no_verify=True, **options, **SIZE)
+        assert next(find(out, kind).rglob("weight.bin")).read_bytes() == next(path.rglob("weight.bin")).read_bytes()
+    with pytest.raises(LatentsmithError, match=r"the ControlNet in .*plain\.safetensors"):
         latentsmith.export(models("sdxl-refiner"), to="coreml", out=tmp_path / "other", **options)
 
 

@@ -53,7 +53,7 @@ def export(
         layout: For coreml, apple (the default) for Apple's pipelines and Mochi, or comfy for ComfyUI-CoreMLSuite.
         target_psnr: For coreml, pick the bits of each layer so that each network keeps this many decibels.
         chunks: For coreml, cut the denoiser in two, for iPhones and iPads.
-        controlnet: For coreml, a ControlNet's folder or Hub id to convert as well; may be repeated.
+        controlnet: For coreml, a ControlNet's folder, file or Hub id to convert as well; may be repeated.
         controlnet_inputs: For coreml, give the UNet inputs for a ControlNet's residuals.
         compile: For coreml, on a Mac, also build the Resources folder that Swift and Mochi load.
         device: For webgpu, where PyTorch computes the results to check against. By default the best there is.

@@ -9,9 +9,8 @@ from latentsmith.exporters.coreml.naming import model_id
 from latentsmith.exporters.coreml.options import Options, check_choice, is_unet
 from latentsmith.exporters.coreml.parts import ControlNetPart, Part, is_refiner, own_parts, residual_shapes
 from latentsmith.families.base import Family
+from latentsmith.families.controlnet import open_controlnet
 from latentsmith.runtime.files import PathLike
-from latentsmith.weights.component import Component
-from latentsmith.weights.locating import Locator
 
 TOKENIZER, CONTROLNET = "tokenizer", "controlnet"
 SHARED_WITH_UNET = (
@@ -40,22 +39,16 @@ def choose_parts(
     if options.chunks and family.denoiser_folder not in picked:
         raise LatentsmithError(f"--chunks cuts the {family.denoiser_folder} in two, and --components leaves it out.")
 
-    controlnets = [_open_controlnet(name, family, options) for name in names]
+    controlnets = [_controlnet_part(name, family, options) for name in names]
     if len({part.name.lower() for part in controlnets}) < len(controlnets):
-        raise LatentsmithError("Two ControlNets have the same name, and so would their packages. Rename a folder.")
+        raise LatentsmithError("Two ControlNets have the same name, and so would their packages. Rename one.")
     parts = [*(part for part in own if part.name in picked), *controlnets]
     return parts, TOKENIZER in picked or any(not part.has_size for part in parts)
 
 
-def _open_controlnet(name: PathLike, family: Family, options: Options) -> Part:
-    repository = Locator({}).open(os.fspath(name))
-    files = Component(repository, "")
-    if "config.json" not in repository.files or files.config.get("_class_name") != "ControlNetModel":
-        raise LatentsmithError(
-            f"--controlnet takes a diffusers folder or a Hub id whose config.json is of a ControlNetModel, "
-            f"and {name} is not one."
-        )
-    part = ControlNetPart(f"ControlNet_{model_id(repository)}", files, family, options)
+def _controlnet_part(name: PathLike, family: Family, options: Options) -> Part:
+    files = open_controlnet(name, family)
+    part = ControlNetPart(f"ControlNet_{model_id(files.repository)}", files, family, options)
     networks: list[Any] = [part.empty(), family.empty_denoiser()]
     its, wanted = (
         {key: each.config.get(key) for key in SHARED_WITH_UNET}
