@@ -25,6 +25,7 @@ from latentsmith.weights.loading import build_stock
 
 RELEASES = {release.alias: release for family in FAMILIES for release in family.releases}
 TEXT_WIDTHS = {"sd15": {"text_encoder": 768}, "sdxl": {"text_encoder": 768, "text_encoder_2": 1280}}
+WIDEST_BIAS = 10240
 LOAD = """
 import sys, coremltools as ct, diffusers, numpy as np, torch
 unet = diffusers.UNet2DConditionModel.from_pretrained(sys.argv[1], subfolder="unet", dtype=torch.float32)
@@ -141,11 +142,11 @@ def palettes(folder: Path) -> None:
     model = ct.convert(program, minimum_deployment_target=ct.target.macOS13, skip_model_load=True)
     print(f"{len(layers)} layers, {sum(map(torch.numel, layers)) / 1e6:.0f} million weights")
     for bits in (4, 6, 8):
-        config = optimize.OptimizationConfig(optimize.OpPalettizerConfig(mode="kmeans", nbits=bits))
+        config = optimize.OptimizationConfig(optimize.OpPalettizerConfig("kmeans", bits, weight_threshold=WIDEST_BIAS))
         theirs, their_times = timed(optimize.palettize_weights, model, config)
         stored = ((str(number), palettize(layer, bits)) for number, layer in enumerate(layers))
         _, own_times = timed(write_weights, folder / str(bits), stored)
-        dense = optimize.get_weights_metadata(optimize.decompress_weights(theirs), 2**15).values()
+        dense = optimize.get_weights_metadata(optimize.decompress_weights(theirs), WIDEST_BIAS + 1).values()
         errors = [
             ((as_stored(layer, bits) - layer).double().norm(), (torch.tensor(other.val) - layer).double().norm())
             for layer, other in zip(layers, dense, strict=True)
