@@ -97,10 +97,9 @@ def test_the_command_shows_no_librarys_warnings(models, tmp_path):
     flags = ["--to", "coreml", "--out", "out", "--components", "text_encoder", "--json"]
     command = [sys.executable, "-m", "latentsmith", "export", models("sd15"), *flags]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert json.loads(done.stdout)["verified"]
-    assert all(
-        line.startswith(("Converting", "Writing", "Checking", "The packages")) for line in done.stderr.splitlines()
-    )
+    assert json.loads(done.stdout)["verified"] and " dB." in done.stderr
+    ours = ("Converting", "Writing", "Checking", "The packages", "The text_encoder matches PyTorch to")
+    assert all(line.startswith(ours) for line in done.stderr.splitlines())
 
 
 def test_an_export_is_reused_only_when_its_inputs_are_the_same(export, models, tmp_path):
@@ -202,6 +201,10 @@ def overwrite(path, start, data):
         stream.write(data)
 
 
+def replace_in(path, old, new):
+    path.write_bytes(path.read_bytes().replace(old, new))
+
+
 DAMAGE = {
     "matches PyTorch to": lambda out: overwrite(next(out.rglob("weight.bin")), 128, bytes(30000)),
     "not as they were written": lambda out: overwrite(next(out.rglob("weight.bin")), 128, b"\1\1"),  # An unused token.
@@ -209,6 +212,8 @@ DAMAGE = {
     "is damaged, or was changed": lambda out: os.truncate(next(out.rglob("model.mlmodel")), 3000),
     "Cannot read": lambda out: shutil.rmtree(find(out, "text_encoder")),
     "coreml.json is damaged": lambda out: stock.edit_json(out / "coreml.json", files={"../../secret": "0"}),
+    "Remove ": lambda out: stock.edit_json(out / "coreml.json", variants=[]),
+    "whose arguments do not fit": lambda out: replace_in(next(out.rglob("model.mlmodel")), b"perm", b"axes"),
     "has format 2": lambda out: stock.edit_json(out / "coreml.json", format=2),
 }
 

@@ -28,7 +28,10 @@ def compile(export: PathLike, *, no_verify: bool = False) -> dict[str, Any]:
     check_compiler(folder, manifest.options["layout"])
     if changed := changed_files(folder, manifest):
         raise LatentsmithError(f"In {folder}, these are not as they were written: {some(changed, 3)}. Copy it again.")
-    return {"out": str(folder)} | compile_and_check(folder, manifest, not no_verify)
+    verdict = compile_and_check(folder, manifest, not no_verify)
+    if "remedy" in verdict and not no_verify:
+        note(f"The compiled models were not run, because {folder} was exported with --no-verify.")
+    return {"out": str(folder)} | verdict
 
 
 def check_compiler(folder: Path, layout: str) -> None:

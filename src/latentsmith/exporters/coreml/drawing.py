@@ -42,7 +42,7 @@ def sample_packages(
     check_device(device)
     manifest = read_manifest(folder)
     family, normalisation = _open_family(folder, manifest)
-    request = make_request(family, seed, size or manifest.variants[0].size, steps, guidance, sampler)
+    request = make_request(family, seed, manifest.variants[0].size if size is None else size, steps, guidance, sampler)
     if request.size not in (sizes := [variant.size for variant in manifest.variants]):
         held = some(f"{width}x{height}" for width, height in sizes)
         raise LatentsmithError(f"{folder} draws only at {held}. Use that --size, or export the model at this one.")

@@ -32,7 +32,13 @@ from latentsmith.exporters.coreml.mil.library import coremltools
 from latentsmith.exporters.coreml.options import Layout, Options, check_family, checked_sizes, usual_batch
 from latentsmith.exporters.coreml.parts import ControlNetPart, DecoderPart, Part, UNetPart, is_told_sizes
 from latentsmith.exporters.coreml.running import check_device, engine
-from latentsmith.exporters.coreml.verification import Verdict, can_be_checked, check_packages, not_verified
+from latentsmith.exporters.coreml.verification import (
+    Verdict,
+    can_be_checked,
+    check_packages,
+    describe_stage,
+    not_verified,
+)
 from latentsmith.exporters.destination import check_destination
 from latentsmith.exporters.source import Source
 from latentsmith.families.base import Family
@@ -88,6 +94,8 @@ def export_coreml(
         with atomic(out) as scratch, explain_out_of_memory("exporting", "Try a smaller --size, or --no-verify."):
             manifest = _build(scratch, source, parts, options, texts, recipe, verify)
             verdict = _finish(scratch, manifest, verify, compile, device)
+    for stage in verdict["stages"]:
+        note(describe_stage(stage))
     return _summary(out, earlier or manifest) | {"reused": bool(earlier)} | verdict
 
 

@@ -4,10 +4,10 @@ import hashlib
 import json
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 import xxhash
-from pydantic import AfterValidator, BaseModel
+from pydantic import AfterValidator, BaseModel, model_validator
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.runtime.files import write_atomically
@@ -67,6 +67,13 @@ class Manifest(BaseModel):
     latents: Latents | None
     files: dict[Name, str]
     verdict: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        sizes = {variant.size for variant in self.variants}
+        if not sizes or "layout" not in self.options or any(model.size not in (None, *sizes) for model in self.models):
+            raise ValueError("its sizes or options are incomplete")
+        return self
 
     def models_at(self, size: Size) -> list[Model]:
         return [model for model in self.models if model.size in (None, size)]

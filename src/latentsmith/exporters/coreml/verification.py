@@ -80,6 +80,12 @@ def check_packages(folder: Path, manifest: Manifest, device: str | None = None) 
     return verdict | {"engine": used.name, "how": how, "pass_mark": used.pass_mark}
 
 
+def describe_stage(stage: dict[str, Any]) -> str:
+    label = f"{stage['name']} at {stage['variant']}" if stage["variant"] else stage["name"]
+    cost = "" if stage["quantized_db"] is None else f", and its palettes leave {stage['quantized_db']:.1f} dB"
+    return f"The {label} matches PyTorch to {stage['decibels']:.1f} dB{cost}."
+
+
 def can_be_checked(manifest: Manifest) -> bool:
     return all(model.check for model in manifest.models)
 

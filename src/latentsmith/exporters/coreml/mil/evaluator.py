@@ -12,6 +12,7 @@ import torch
 from torch.nn import functional
 
 from latentsmith.exporters.coreml.mil.program import Argument, Operation, Program, UnsupportedError, Var, Weight
+from latentsmith.runtime.devices import is_out_of_memory
 
 Tensor = torch.Tensor
 Tensors = dict[str, Tensor]
@@ -62,7 +63,12 @@ class Evaluator:
 
         if op.kind not in KERNELS:
             raise UnsupportedError(f"the operation {op.kind}")
-        result = KERNELS[op.kind](**{name: given(argument) for name, argument in op.arguments.items()})
+        try:
+            result = KERNELS[op.kind](**{name: given(argument) for name, argument in op.arguments.items()})
+        except (TypeError, ValueError, IndexError, RuntimeError) as error:
+            if isinstance(error, RuntimeError) and is_out_of_memory(error):
+                raise
+            raise UnsupportedError(f"{_described(op)}, whose arguments do not fit ({error})") from error
         return result if isinstance(result, tuple) else (result,)
 
 
