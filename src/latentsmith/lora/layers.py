@@ -3,6 +3,7 @@
 import torch
 from peft.tuners.lora import Linear
 
+from latentsmith.runtime.products import frozen_linear
 from latentsmith.runtime.recomputing import not_recomputed
 
 ADAPTER = "default"
@@ -15,7 +16,8 @@ class LeanLinear(Linear):  # type: ignore[misc]
         rows = x.flatten(0, -2)
         narrow = rows @ self.lora_A[ADAPTER].weight.to(rows.dtype).T
         with not_recomputed():
-            result: torch.Tensor = self.base_layer(rows)
+            base = self.base_layer
+            result = frozen_linear(rows, base.weight, base.bias) if type(base) is torch.nn.Linear else base(rows)
             up = self.lora_B[ADAPTER].weight.to(result.dtype)
             result.addmm_(narrow.to(result.dtype), up.T, alpha=self.scaling[ADAPTER])
         return result.view(*x.shape[:-1], -1)

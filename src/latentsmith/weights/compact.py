@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from latentsmith.runtime.devices import Placement
+from latentsmith.runtime.products import product
 from latentsmith.weights.offloading import Streamer
 from latentsmith.weights.quantizing import FORMS, Parts
 
@@ -46,9 +47,9 @@ class CompactLinear(nn.Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         rows = input.to(self.weight.dtype).flatten(0, -2)
-        product: torch.Tensor = _Product.apply(rows, self.master, self)
-        product = product if self.bias is None else product.add_(self.bias)
-        return product if input.ndim == 2 else product.view(*input.shape[:-1], -1)  # A view is slow to add to in place.
+        result: torch.Tensor = _Product.apply(rows, self.master, self)
+        result = result if self.bias is None else result.add_(self.bias)
+        return result if input.ndim == 2 else result.view(*input.shape[:-1], -1)  # A view is slow to add to in place.
 
 
 class _Product(torch.autograd.Function):
@@ -58,12 +59,12 @@ class _Product(torch.autograd.Function):
     def forward(context: Any, rows: torch.Tensor, master: torch.Tensor | None, layer: CompactLinear) -> torch.Tensor:
         context.layer = layer
         context.save_for_backward(None if master is None else rows)
-        return rows @ layer.unpacked().T
+        return product(rows, layer.unpacked())
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         [rows] = context.saved_tensors
-        of_rows = gradient @ context.layer.unpacked() if context.needs_input_grad[0] else None
+        of_rows = product(gradient, context.layer.unpacked().T) if context.needs_input_grad[0] else None
         return of_rows, None if rows is None else (gradient.T @ rows).cpu().float(), None
 
 
