@@ -26,6 +26,12 @@ from latentsmith.weights.loading import build_stock
 RELEASES = {release.alias: release for family in FAMILIES for release in family.releases}
 TEXT_WIDTHS = {"sd15": {"text_encoder": 768}, "sdxl": {"text_encoder": 768, "text_encoder_2": 1280}}
 WIDEST_BIAS = 10240
+# A process inherits the peak memory of the one that starts it, so a small one does.
+LAUNCH = """
+import resource, subprocess, sys
+code, usage = subprocess.call(sys.argv[1:], stdout=sys.stderr), resource.getrusage(resource.RUSAGE_CHILDREN)
+print([code, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9])
+"""
 LOAD = """
 import sys, coremltools as ct, diffusers, numpy as np, torch
 unet = diffusers.UNet2DConditionModel.from_pretrained(sys.argv[1], subfolder="unet", dtype=torch.float32)
@@ -81,17 +87,15 @@ def write_model(folder: Path, alias: str) -> Path:
 
 def measure(label: str, *arguments: object) -> tuple[float, float, float] | None:
     """Wall time, CPU time and peak memory. Each run has an empty cache, so ours always hashes the weights."""
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
-        command = [sys.executable, *(str(each).replace("OUT", f"{scratch}/out.mlpackage") for each in arguments)]
-        started = time.perf_counter()
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | {"XDG_CACHE_HOME": scratch})
-        _, status, usage = os.wait4(process.pid, 0)
-        wall, process.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(status)
-        log.seek(0)
-        if process.returncode:
-            print(f"{label}: failed after {wall:.0f} s: {log.read().strip().splitlines()[-1]}", flush=True)
-            return None
-    cpu, peak = usage.ru_utime + usage.ru_stime, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [sys.executable, *(f"{scratch}/out.mlpackage" if each == "OUT" else str(each) for each in arguments)]
+        started, environment = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": scratch}
+        done = subprocess.run([sys.executable, "-c", LAUNCH, *command], capture_output=True, text=True, env=environment)
+        wall = time.perf_counter() - started
+    code, cpu, peak = json.loads(done.stdout)
+    if code:
+        print(f"{label}: ended with {code} after {wall:.0f} s: {done.stderr.strip().splitlines()[-1:]}", flush=True)
+        return None
     print(f"{label}: {wall:.1f} s, {cpu:.1f} s of CPU, {peak:.2f} GB", flush=True)
     return wall, cpu, peak
 
