@@ -25,6 +25,7 @@ import latentsmith
 from latentsmith.exporters.webgpu import building, verification
 
 MARKUP = '<img src=x onerror="document.title=1"> & é'
+NO_MEMORY = "GPUDevice.prototype.popErrorScope = async () => new GPUOutOfMemoryError('full')"
 SIZES = ["32x32", "48x32"]
 
 
@@ -184,6 +185,13 @@ def test_an_emulator_that_is_too_slow_leaves_the_verdict_alone(cli, copy, monkey
     done = cli("verify", copy)
     assert done.code == 2 and "not verified" in done.err and "--slow" in done.err
     assert json.loads((copy / "verification.json").read_text())["verified"]
+
+
+def test_a_gpu_that_is_too_small_is_no_fault_of_the_export(cli, copy):
+    with (copy / "latentsmith.js").open("a") as module:
+        module.write(NO_MEMORY)
+    done = cli("verify", copy, "--json")
+    assert done.json["faults"] == [] and "not verified" in done.err and "too little memory" in done.err
 
 
 @pytest.mark.parametrize(
@@ -348,7 +356,7 @@ def test_parts_are_retried_and_cached_and_a_full_cache_is_no_fault(page, site):
         ("delete Navigator.prototype.gpu", "WebGPU is not available"),
         ("GPU.prototype.requestAdapter = async () => null", "WebGPU is not available"),
         (
-            "GPUDevice.prototype.popErrorScope = async () => new GPUOutOfMemoryError('full')",
+            NO_MEMORY,
             "not enough GPU memory for the model's weights (1 MB)",
         ),
         (

@@ -26,8 +26,12 @@ def prepare(work):
 def in_node(work, function, **options):
     with serving(work) as url:
         given = json.dumps({"folder": url, "modules": f"{work.resolve().as_uri()}/"} | options)
-        done = subprocess.run(["node", "node.js", function, given], cwd=work, check=True, stdout=subprocess.PIPE)
-    return json.loads(done.stdout.splitlines()[-1])
+        with subprocess.Popen(["node", "node.js", function, given], cwd=work, stdout=subprocess.PIPE) as node:
+            result = next((line for line in node.stdout if line.startswith(b"{")), None)
+            node.kill()  # With Dawn loaded, it may never end by itself.
+    if result is None:
+        raise SystemExit(f"Node ended with {node.returncode}, and no result.")
+    return json.loads(result)
 
 
 def in_chromium(work, function, **options):

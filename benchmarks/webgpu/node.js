@@ -1,32 +1,27 @@
 // Runs a function of engines.js on Dawn in Node, and prints its result. It is started in a folder with npm's `webgpu`.
 
+import { existsSync, readFileSync } from "node:fs";
 import { create, globals } from "webgpu";
+
+const THREAD_TIMES = "/proc/thread-self/schedstat";
 
 Object.assign(globalThis, globals);
 const gpu = create([]);
 Object.defineProperty(globalThis, "navigator", { value: { gpu, userAgent: "node" } });
 
-// Dawn's binding crashes if an adapter or a device is collected while work is pending, so all of them are kept.
-const kept = [];
-for (const [{ prototype }, name] of [
-  [GPU, "requestAdapter"],
-  [GPUAdapter, "requestDevice"],
-]) {
-  const request = prototype[name];
-  prototype[name] = async function (...given) {
-    kept.push(await request.apply(this, given));
-    return kept.at(-1);
-  };
-}
-
-// Nor does it take shared memory, which is what onnxruntime's WebAssembly has.
+// Dawn's binding does not take shared memory, which is what onnxruntime's WebAssembly has.
 const write = GPUQueue.prototype.writeBuffer;
 GPUQueue.prototype.writeBuffer = function (buffer, offset, data, start = 0, length = undefined) {
   const values = ArrayBuffer.isView(data) ? data : new Uint8Array(data);
   write.call(this, buffer, offset, values.slice(start, length === undefined ? undefined : start + length));
 };
 
+/** Of the driver's threads. This one is left out where the system tells its share, because it spins as it waits. */
+function cpuSeconds() {
+  const own = existsSync(THREAD_TIMES) ? Number.parseInt(readFileSync(THREAD_TIMES, "ascii"), 10) / 1e9 : 0;
+  return (process.cpuUsage().user + process.cpuUsage().system) / 1e6 - own;
+}
+
 const [name, options] = process.argv.slice(2);
-const cpuSeconds = () => (process.cpuUsage().user + process.cpuUsage().system) / 1e6;
 const result = await (await import("./engines.js"))[name](JSON.parse(options), cpuSeconds);
-process.stdout.write(`\n${JSON.stringify(result)}\n`, () => process.exit());
+console.log(`\n${JSON.stringify(result)}`);

@@ -76,7 +76,9 @@ def main():
     parser.add_argument("--only", default="", help="run the engines whose names have this word")
     parser.add_argument("--steps", type=int, default=3, help="the fastest of these is reported")
     parser.add_argument("--beam-minutes", default="45")
-    parser.add_argument("--emulated", action="store_true", help="time BEAM's candidates by the driver's CPU time")
+    parser.add_argument(
+        "--emulated", action="store_true", help="compare, and let BEAM search, by the driver's CPU time"
+    )
     options = parser.parse_args()
     work = options.work
     prepare(work)
@@ -91,7 +93,7 @@ def main():
     print(
         "| Engine | Step | CPU time | Against the first | First step | Error | Dispatches | Shaders | Peak GPU memory |"
     )
-    first = None
+    first, clock = None, "cpu" if options.emulated else "seconds"
     for name, engine in ENGINES.items():
         if options.only in name:
             got = HOSTS[options.host](work, "measure", steps=options.steps, **engine)
@@ -102,7 +104,7 @@ def main():
                 " on {kernels} kernels, {share:.0%} of its time".format(**got["searched"]) if "searched" in got else ""
             )
             print(
-                f"| {name} | {got['seconds']:.2f} s | {got['cpu']:.2f} s | {got['seconds'] / first['seconds']:.1f}× "
+                f"| {name} | {got['seconds']:.2f} s | {got['cpu']:.2f} s | {got[clock] / first[clock]:.1f}× "
                 f"| {got['first']:.0f} s | {got['error']:.0e} | {got['dispatches']} | {got['shaders']} | {memory} |",
                 flush=True,
             )

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from playwright.sync_api import Page, Playwright
+    from playwright.sync_api import Browser, Page, Playwright
 
 BROWSER_VARIABLE = "LATENTSMITH_BROWSER"
 NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome", "microsoft-edge")
@@ -36,7 +36,10 @@ class NoBrowserError(Exception):
 
 
 class PageError(Exception):
-    """The page's code failed, or the tab crashed."""
+    """The page's code failed, or the tab crashed. The message is the first line of the browser's."""
+
+    def __init__(self, report: str) -> None:
+        super().__init__(re.sub(r"^Page.evaluate: (\w*Error: )?", "", report.partition("\n")[0]))
 
 
 class Tab(NamedTuple):
@@ -72,18 +75,19 @@ def open_tab(url: str) -> Iterator[Tab]:
                 fault = error.message.partition("\n")[0]
                 continue
             with closing(browser):
-                page = browser.new_page()
-                page.route(
-                    url, lambda route: route.fulfill(content_type="text/html", body="<link rel=icon href=data:,>")
-                )
-                page.goto(url)
-                page.unroute(url)
                 try:
+                    page = _blank_page(browser, url)
                     if adapter := page.evaluate(ADAPTER):
                         yield Tab(page, f"Chromium {browser.version}", adapter["name"], adapter["isEmulated"])
                         return
                 except Error as error:
-                    raise PageError(
-                        re.sub(r"^Page.evaluate: (\w*Error: )?", "", error.message.partition("\n")[0])
-                    ) from error
+                    raise PageError(error.message) from error
         raise NoBrowserError(f"{program} cannot be used: {fault}")
+
+
+def _blank_page(browser: "Browser", url: str) -> "Page":
+    page = browser.new_page()
+    page.route(url, lambda route: route.fulfill(content_type="text/html", body="<link rel=icon href=data:,>"))
+    page.goto(url)
+    page.unroute(url)
+    return page

@@ -27,7 +27,7 @@ from latentsmith.exporters.webgpu.manifest import PROGRAMS, SITE, WEIGHTS, Manif
 from latentsmith.exporters.webgpu.matrices import round_weights
 from latentsmith.exporters.webgpu.parts import write_parts, write_tensors
 from latentsmith.exporters.webgpu.tokenizers import describe_tokenizer
-from latentsmith.exporters.webgpu.weights import BINDING_BYTES, Weights
+from latentsmith.exporters.webgpu.weights import Weights
 from latentsmith.families.base import Family
 from latentsmith.families.text import Tower
 from latentsmith.runtime.devices import Placement, all_finite, release_memory
@@ -36,7 +36,7 @@ from latentsmith.runtime.progress import note
 Size = tuple[int, int]
 Network = TypeVar("Network", bound=nn.Module)
 FLOAT32_PARAMETERS = 10**9  # A larger network is held in float16, which its export would round it to anyway.
-NOISE_CHECK = {"seed": 2**40 + 7, "count": 40}
+NOISE_SEED, NOISE_COUNT = 2**40 + 7, 40  # Of the noise that is checked: a seed over 32 bits, and a partial block.
 
 
 class Written(NamedTuple):
@@ -49,14 +49,13 @@ class Written(NamedTuple):
 
 @dataclass
 class Builder:
-    """`device` computes the results that the browser is checked against. `limit` is the largest binding, in bytes."""
+    """`device` computes the results that the browser is checked against."""
 
     folder: Path
     family: Family
     sizes: Sequence[Size]
     bits: int
     device: torch.device
-    limit: int = BINDING_BYTES
     networks: dict[str, Any] = field(default_factory=dict, init=False)
 
     def build(self) -> Manifest:
@@ -69,7 +68,7 @@ class Builder:
         }
         denoisers, decoders = self._denoiser(text), self._decoder()
         samplers = self._sampler(decoders[0])
-        noise = torch.randn(NOISE_CHECK["count"], generator=torch.Generator().manual_seed(NOISE_CHECK["seed"]))
+        noise = torch.randn(NOISE_COUNT, generator=torch.Generator().manual_seed(NOISE_SEED))
         return {
             "bits": self.bits,
             "defaults": {
@@ -80,7 +79,7 @@ class Builder:
             "guided": spec.guided,
             "zeroNegative": spec.zero_negative,
             "columns": sampler.COLUMNS,
-            "noise": {"seed": NOISE_CHECK["seed"], "values": noise.tolist()},
+            "noise": {"seed": NOISE_SEED, "values": noise.tolist()},
             "networks": self.networks,
             "encoders": [each.entry for each in encoders],
             "sizes": [
@@ -92,7 +91,7 @@ class Builder:
     def _text_encoder(self, tower: Tower) -> Written:
         encoder = self._load(tower.load, tower.empty())
         tokenizer = write_parts(self.folder / WEIGHTS, json.dumps(describe_tokenizer(encoder)).encode())
-        [written] = self._write([text_stage(tower.files.folder, encoder)], self.bits, [""])
+        [written] = self._write([text_stage(tower.files.folder, encoder)], self.bits, by_size=False)
         return written._replace(entry=written.entry | {"tokenizer": tokenizer})
 
     def _denoiser(self, text: Tensors) -> list[Written]:
@@ -131,17 +130,13 @@ class Builder:
         compute_in_float32(network)
         return network
 
-    def _write(self, stages: Sequence[Stage], bits: int, labels: Sequence[str] | None = None) -> list[Written]:
+    def _write(self, stages: Sequence[Stage], bits: int, by_size: bool = True) -> list[Written]:
         """Compile the stages of one network, and record what PyTorch gives with the weights rounded alike."""
-        network, weights = stages[0].name, Weights(self.folder / WEIGHTS, self.limit)
-        entries = []
-        for stage, label in zip(stages, labels or [f"-{width}x{height}" for width, height in self.sizes], strict=True):
-            note(f"Compiling {network}{label}")
-            program, path = compile_graph(capture(stage), weights, bits), f"{PROGRAMS}/{network}{label}.json"
-            (self.folder / path).write_text(json.dumps(program, separators=(",", ":")), encoding="utf-8")
-            cost = sum(dispatch["cost"] for dispatch in program["dispatches"])
-            entries.append({"name": network + label, "network": network, "program": path, "cost": cost})
+        network, weights = stages[0].name, Weights(self.folder / WEIGHTS)
+        names = [f"{network}-{width}x{height}" for width, height in self.sizes] if by_size else [network]
+        entries = [self._compile(name, stage, weights, bits) for name, stage in zip(names, stages, strict=True)]
         self.networks[network] = weights.finish()
+        note(f"Running {network} in PyTorch, for the checks")
         exact = stages[0].run() if bits < 16 else None
         round_weights(stages[0].module, bits, weights.vocabulary)
         results = [stage.run() for stage in stages]
@@ -155,6 +150,13 @@ class Builder:
             Written(entry | {"check": self._check(stage.inputs, result)}, stage.inputs, result)
             for entry, stage, result in zip(entries, stages, results, strict=True)
         ]
+
+    def _compile(self, name: str, stage: Stage, weights: Weights, bits: int) -> dict[str, Any]:
+        note(f"Compiling {name}")
+        program, path = compile_graph(capture(stage), weights, bits), f"{PROGRAMS}/{name}.json"
+        (self.folder / path).write_text(json.dumps(program, separators=(",", ":")), encoding="utf-8")
+        cost = sum(dispatch["cost"] for dispatch in program["dispatches"])
+        return {"name": name, "network": stage.name, "program": path, "cost": cost}
 
     def _check(self, inputs: Tensors, outputs: Tensors) -> dict[str, Any]:
         folder = self.folder / WEIGHTS

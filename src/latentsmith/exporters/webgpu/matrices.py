@@ -13,6 +13,7 @@ from latentsmith.errors import LatentsmithError
 
 BITS = (16, 8, 4)
 GROUP = 32  # Inputs that share a range. The quantized kernels have the same number.
+CHUNK = 64  # Outputs that are rounded and reordered at once, so that the work stays in the cache.
 NARROW = 16  # A matrix this narrow, or this many times longer than wide, is one of a network's ends.
 
 
@@ -61,15 +62,9 @@ class Matrix:
         """Bytes: the blocks, ordered by input and then by output; then, if quantized, the groups' ranges likewise."""
         flat = torch.cat([_flatten(piece) for piece in self.pieces])
         flat = functional.pad(flat, (0, 0, 0, -len(flat) % 4))
-        if self.bits == 16:
-            return _blocks(to_half(flat)).flatten().view(torch.uint8).cpu()
-        codes, span, lowest = _quantize(flat, self.bits)
-        blocks = _blocks(codes.flatten(1)[:, : self.depth].byte())
-        if self.bits == 4:  # Each odd input lies in the high halves of the bytes of the one before.
-            blocks = blocks[:, :, 0::2] | blocks[:, :, 1::2] << 4
-        ranges = torch.stack([span, lowest]).view(2, -1, 4, span.shape[1]).permute(3, 1, 0, 2)
-        padded = functional.pad(blocks.flatten(), (0, self.code_bytes - blocks.numel()))
-        return torch.cat([padded, ranges.flatten().view(torch.uint8)]).cpu()
+        packed = zip(*(_pack(rows, self.bits) for rows in flat.split(CHUNK)), strict=True)
+        blocks, *ranges = (torch.cat(each, 1).flatten().view(torch.uint8).cpu() for each in packed)
+        return torch.cat([blocks, blocks.new_zeros(self.code_bytes - len(blocks)), *ranges])
 
 
 def bits_for(shape: Sequence[int], bits: int) -> int:
@@ -90,8 +85,10 @@ def rounded(weight: torch.Tensor, bits: int) -> torch.Tensor:
     if bits == 16:
         return weight.half().float()
     flat = _flatten(weight)
-    codes, span, lowest = _quantize(flat, bits)
-    values = codes.mul_(span.float() / (2**bits - 1)).add_(lowest).flatten(1)[:, : flat.shape[1]]
+    values = torch.empty_like(flat, dtype=torch.float32)
+    for rows, target in zip(flat.split(CHUNK), values.split(CHUNK), strict=True):
+        codes, span, lowest = _quantize(rows, bits)
+        target.copy_(codes.mul_(span.float() / (2**bits - 1)).add_(lowest).flatten(1)[:, : flat.shape[1]])
     return values.reshape(len(weight), *weight.shape[2:], -1).movedim(-1, 1)[:, : weight.shape[1]]
 
 
@@ -123,12 +120,25 @@ def _round_up(count: int, multiple: int) -> int:
 
 def _flatten(weight: torch.Tensor) -> torch.Tensor:
     """To (outputs, depth), tap by tap, with each tap's inputs filled up to whole vectors."""
-    return functional.pad(weight.detach().movedim(1, -1), (0, -weight.shape[1] % 4)).flatten(1)
+    by_tap, missing = weight.detach().movedim(1, -1), -weight.shape[1] % 4
+    return (functional.pad(by_tap, (0, missing)) if missing else by_tap).flatten(1)
 
 
-def _blocks(flat: torch.Tensor) -> torch.Tensor:
-    """(outputs, depth) to (depth / 4, outputs / 4, 4 inputs, 4 outputs)."""
-    return flat.reshape(len(flat) // 4, 4, -1, 4).permute(2, 0, 3, 1)
+def _pack(flat: torch.Tensor, bits: int) -> tuple[torch.Tensor, ...]:
+    """Some outputs' blocks, and their ranges if they are quantized. In both, the second axis runs over outputs."""
+    if bits == 16:
+        return (_blocks(to_half(flat)),)
+    codes, span, lowest = _quantize(flat, bits)
+    codes = codes.flatten(1)[:, : flat.shape[1]]
+    if bits == 4:  # Each odd input lies in the high halves of the bytes of the one before.
+        codes = codes[:, 0::2].add(codes[:, 1::2], alpha=16)
+    ranges = torch.stack([span, lowest]).view(2, -1, 4, span.shape[1]).permute(3, 1, 0, 2)
+    return _blocks(codes.byte(), bits // 2), ranges
+
+
+def _blocks(flat: torch.Tensor, width: int = 4) -> torch.Tensor:
+    """(outputs, depth) to (depth / width, outputs / 4, width, 4 outputs)."""
+    return flat.T.contiguous().view(-1, width, len(flat) // 4, 4).transpose(1, 2).contiguous()
 
 
 def _quantize(flat: torch.Tensor, bits: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

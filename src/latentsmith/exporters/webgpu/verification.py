@@ -20,6 +20,7 @@ CHECK = """async ({ weightsUrl, variant }) => {
   const model = await (await import("./latentsmith.js")).load("./", { weightsUrl, variant, cache: false });
   try { return await model.test(); } finally { model.dispose(); }
 }"""
+OUT_OF_MEMORY = "There is not enough GPU memory"  # As runtime/gpu.js says it.
 
 
 def verify_webgpu(folder: Path, *, slow: bool = False) -> Verdict:
@@ -52,6 +53,8 @@ def _check(folder: Path, manifest: Manifest, slow: bool) -> Verdict:
     except NoBrowserError as error:
         return not_verified(str(error))
     except PageError as error:
+        if str(error).startswith(OUT_OF_MEMORY):  # That is this machine's fault, and not the export's.
+            return not_verified("this machine's GPU has too little memory for it (verify it on one with more)")
         return {"verified": False, "reason": None, "faults": [str(error)], "stages": []}
     faults = [f"{each['fault']} (With the {each['variant']} kernels.)" for each in stages if each["fault"]]
     device = {"browser": tab.browser, "adapter": tab.adapter, "emulated": tab.is_emulated}

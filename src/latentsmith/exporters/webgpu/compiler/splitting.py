@@ -99,8 +99,10 @@ class _Splitter:
         axis = max(axes, key=node.shape.__getitem__, default=None)
         if axis is None or (length := node.shape[axis]) == 1:
             raise too_large(node, self.limit)
-        largest = max(each.size for each in (node, *(node.inputs if not isinstance(node.op, Concat) else ())))
-        return axis, [*range(0, length, max(1, length * self.limit // (4 * largest * BANDS_IN_BINDING))), length]
+        largest = max(each.size for each in (node, *node.inputs))
+        fitting = max(1, length * self.limit // (4 * largest * BANDS_IN_BINDING))
+        band = 1 << fitting.bit_length() - 1  # Powers of two fill the kernels' tiles, and share their seams.
+        return axis, [*range(0, length, band), length]
 
 
 def too_large(node: object, limit: int) -> LatentsmithError:

@@ -10,6 +10,7 @@ import { fetchText } from "./download.js";
 const TRIAL_MILLISECONDS = 20;
 const MAX_REPEATS = 256;
 const FIRST_GROUPS = 32;
+const ROUNDS = 3; // The best counts, since other work can only slow a trial, and the winner is kept.
 
 export class Kernels {
   /** @type {Map<string, string>} */
@@ -70,8 +71,12 @@ export class Kernels {
     if (known >= 0) return known;
     const launches = await trials();
     const share = Math.min(1, FIRST_GROUPS / Math.min(...launches.map((launch) => launch.groups)));
-    const speeds = [];
-    for (const launch of launches) speeds.push(await this.#speed(launch, share));
+    const speeds = launches.map(() => 0);
+    for (let round = 0; round < ROUNDS; round++) {
+      for (const [variant, launch] of launches.entries()) {
+        speeds[variant] = Math.max(speeds[variant], await this.#speed(launch, share));
+      }
+    }
     const winner = speeds.indexOf(Math.max(...speeds));
     this.#winners.set(key, shader.variants[winner]);
     remember(key, shader.variants[winner]);
