@@ -46,7 +46,8 @@ def loras(tmp_path_factory):
             first = {key: 3 * each for key, each in LORAS["klein"].items()}
             second = factors("transformer.x_embedder", 128, 64, "lora_A", "lora_B")
         else:
-            second = {key: 2 * each for key, each in kohya((f"lora_unet_{attention}_to_v", 32, 32)).items()}
+            weak = kohya((f"lora_unet_{attention}_to_v", 32, 32))
+            second = {key: 2 * each if "lora_up" in key else each for key, each in weak.items()}
             first = LORAS["sd15"] if name == "sd15" else kohya((f"lora_unet_{attention}_to_q", 32, 32))
             first = first | {key: each.flip(0) if each.ndim else each for key, each in second.items()}
         return [(saved(first, folder / "b style.v2.safetensors"), 0.8), (saved(second, folder / "a.safetensors"), -0.6)]
@@ -92,7 +93,10 @@ def test_the_denoiser_equals_stock_diffusers(exports, pipelines, name, form):
 def test_that_comparison_fails_without_either_lora_or_any_input(exports, pipelines, models, loras, name):
     [path] = denoiser_of(exports(name)[0])
     inputs = random_inputs(path)
+    for key in (key for key in inputs if "residual" in key):  # Large shallow residuals would drown the deep ones.
+        inputs[key] = inputs[key] * (HEIGHT // 8 / inputs[key].shape[2] / 4)
     result = run(inputs, path)["noise_pred"]
+    assert decibels(result, stock_prediction(pipelines(name), inputs)) >= PASS_DB
     for kept in loras(name):
         assert decibels(result, stock_prediction(fused(models(name), kept), inputs)) < PASS_DB
     for lost in inputs:
