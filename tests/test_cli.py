@@ -30,7 +30,9 @@ def test_the_two_commands(photos, models, tmp_path, name):
         "train", "./photos", "--model", models(name), "--trigger", "ohwx cat", "--out", "runs/é cat", "--steps", "2"
     )
     assert (trained["steps"], trained["cache"]["samples"]) == (2, 4)
-    assert all(line.startswith(("Caching", "Training", "Encoding")) for line in said)  # No library's warnings.
+    assert all(
+        line.startswith(("Caching", "Encoding", "Memory", "Training")) for line in said
+    )  # No library's warnings.
     assert {path.name for path in (tmp_path / "runs/é cat").iterdir()} >= {
         *("lora.safetensors", "config.toml", "metrics.jsonl", "report.html", "previews", "checkpoints")
     }
@@ -58,7 +60,7 @@ def test_cache_and_status(cli, photos, models):
         ("cache PHOTOS", "--model"),
         ("cache nowhere --model MODEL", "nowhere does not exist"),
         ("cache PHOTOS --model klien-4b", "Did you mean 'klein-4b'"),
-        ("cache PHOTOS --model PHOTOS/0.png", "single file"),
+        ("cache PHOTOS --model PHOTOS/0.png", "holds no weights"),
         ("cache PHOTOS --model MODEL --device cuda:99", "no device"),
         ("cache PHOTOS --model MODEL --store PHOTOS/0.png", "is a file"),
         ("cache PHOTOS --model MODEL --store PHOTOS/0.png/store", "Not a directory"),
@@ -74,7 +76,7 @@ def test_cache_and_status(cli, photos, models):
         ("sample MODEL --prompt x --out x.png --sampler heun", "dpmpp-2m"),
         ("sample MODEL --prompt x --out x.png --guidance nan", "Guidance"),
         ("sample MODEL --prompt x --out x.png --lora none.safetensors:0.5", "no LoRA"),
-        ("sample MODEL --prompt x --out x.png --lora PHOTOS/0.png", "not a whole safetensors"),
+        ("sample MODEL --prompt x --out x.png --lora PHOTOS/0.png", "holds no weights"),
         ("sample MODEL --prompt x --out x", ".png"),
         ("sample MODEL --prompt x --out PHOTOS/0.png/x.png", "not a folder"),
         ("store verify --store nowhere", "no store"),
