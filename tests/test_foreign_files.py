@@ -279,7 +279,7 @@ def test_a_repeated_key_is_listed(read):
         ({"sample.prompts": [{"a sign": "open"}]}, r"prompts\[0\]\.prompt is missing.*quotes"),
         ({"sample.prompts": ["a"] * 201}, "limit is 200"),
     ],
-    ids=lambda value: str(value)[-30:],
+    ids=lambda value: value if isinstance(value, str) else ",".join(value),
 )
 def test_jobs_that_mean_something_else_are_refused(read, text, words):
     with pytest.raises(LatentsmithError, match=words):
