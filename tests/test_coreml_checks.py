@@ -349,4 +349,27 @@ def test_a_failed_compilation_is_explained_and_not_kept(mac, export, cli, tmp_pa
     mac.fault = None
     assert cli("compile", tmp_path / "out", "--json").json["resources"] == ["64x64/Resources", "128x128/Resources"]
     assert os.path.samefile(*(tmp_path / "out").glob("*/Resources/TextEncoder.mlmodelc/weights/weight.bin"))
+    (tmp_path / "out/64x64/Resources/SafetyChecker.mlmodelc").mkdir()
+    assert "would remove" in cli("compile", tmp_path / "out").err
+    (tmp_path / "out/64x64/Resources/SafetyChecker.mlmodelc").rmdir()
     assert not export(**TEXT, no_verify=True)["reused"]  # The compiled models do not stand in the way of a new export.
+
+
+def test_a_huge_first_token_does_not_hide_the_others():
+    from latentsmith.exporters.coreml.verification import decibels
+
+    wanted = torch.ones(1, 8, 4)
+    wanted[:, 0] = 1e4
+    assert decibels({"hidden_embeds": wanted * (wanted > 1)}, {"hidden_embeds": wanted}) == 0
+
+
+def test_fewer_components_do_not_remove_the_others_and_a_link_stays_a_link(models, tmp_path):
+    def export(out, components, **options):
+        latentsmith.export(models("sd15"), to="coreml", out=out, components=components, no_verify=True, **options)
+
+    export(tmp_path / "real", "text_encoder")
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    with pytest.raises(LatentsmithError, match="would lose its text_encoder"):
+        export(tmp_path / "link", "vae_decoder")
+    export(tmp_path / "link", "text_encoder", bits=8)
+    assert (tmp_path / "link").is_symlink() and '"bits": 8' in (tmp_path / "real/coreml.json").read_text()

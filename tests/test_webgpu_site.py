@@ -144,6 +144,7 @@ def test_planted_faults_fail_verify(cli, copy):
         (lambda site: stock.edit_json(site / "manifest.json", format=2), "has format 2"),
         (lambda site: (site / "manifest.json").write_text("{"), "manifest.json is damaged"),
         (lambda site: stock.edit_json(site / "manifest.json", sizes=None), "manifest.json is damaged"),
+        (lambda site: (site / "page.js").unlink(), "lacks page.js"),
         (shutil.rmtree, "is not a folder that"),
     ],
 )
@@ -159,6 +160,13 @@ def test_a_failed_check_is_a_failed_export_and_the_earlier_one_stays(cli, model,
     done = cli("export", model, "--to", "webgpu", "--out", copy, "--size", "32", "--bits", "4")
     assert done.code == 2 and "differs from PyTorch's" in done.err
     assert (copy / "manifest.json").read_bytes() == before and os.listdir(copy.parent) == ["site"]
+
+
+@pytest.mark.parametrize("name", ["page.css", "weights/notes.txt"])
+def test_a_file_that_the_user_changed_or_added_is_not_replaced(cli, model, copy, name):
+    (copy / name).write_text("mine")
+    done = cli("export", model, "--to", "webgpu", "--out", copy, "--no-verify")
+    assert done.code == 2 and "not just an earlier export" in done.err and (copy / name).read_text() == "mine"
 
 
 def test_with_no_browser_it_is_not_verified_and_the_weights_may_be_elsewhere(cli, model, page, tmp_path, monkeypatch):

@@ -64,6 +64,7 @@ def is_local(filesystem: Any) -> bool:
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path to write a file or folder at, and give it its real name once it is whole and on disk."""
+    path = path.resolve() if path.is_symlink() else path  # The link stays, and what it leads to is replaced.
     scratch, old = (path.with_name(f".{path.name}.{state}") for state in ("partial", "old"))
     with explain_os_errors(f"write {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)

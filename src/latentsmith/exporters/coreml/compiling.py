@@ -53,6 +53,9 @@ def check_compiler(folder: Path, layout: str) -> None:
 def compile_and_check(folder: Path, manifest: Manifest, verify: bool, device: str | None = None) -> Verdict:
     """Compiled models that fail their check are not kept."""
     made = [folder / variant.folder / RESOURCES for variant in manifest.variants]
+    ours = {".DS_Store", *VOCABULARY, *(name.partition("/")[0] for model in manifest.models for name in model.compiled)}
+    if added := [str(path) for resources in made for path in resources.glob("*") if path.name not in ours]:
+        raise LatentsmithError(f"Compiling replaces {RESOURCES}, and would remove {some(added, 3)}. Move it out first.")
     for resources, variant in zip(made, manifest.variants, strict=True):
         with atomic(resources) as scratch:
             scratch.mkdir()

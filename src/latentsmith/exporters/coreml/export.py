@@ -9,7 +9,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from latentsmith.errors import LatentsmithError
+from latentsmith.errors import LatentsmithError, some
 from latentsmith.exporters.coreml import naming
 from latentsmith.exporters.coreml.building import Packager
 from latentsmith.exporters.coreml.choosing import choose_parts
@@ -91,6 +91,8 @@ def export_coreml(
         verdict = _finish(out, earlier, verify, compile, device)
     else:
         check_destination(out, source, _least_bytes(parts), holds_only_an_export)
+        if components and is_export(out):
+            _refuse_to_drop(out, parts)
         with atomic(out) as scratch, explain_out_of_memory("exporting", "Try a smaller --size, or --no-verify."):
             manifest = _build(scratch, source, parts, options, texts, recipe, verify)
             verdict = _finish(scratch, manifest, verify, compile, device)
@@ -108,6 +110,22 @@ def _point_out_mismatches(parts: Sequence[Part], options: Options) -> None:
     needs_pairs = has_controlnet or (has_unet and (options.controlnet_inputs or is_told_sizes(parts[0].family)))
     if needs_pairs and options.layout == "apple" and options.batch_size != 2:
         note("Apple's Swift pipeline runs SDXL and ControlNets only with --batch-size 2.")
+    if has_unet and options.layout == "apple":
+        family = parts[0].family
+        if family.denoiser_files.config.get("time_cond_proj_dim"):
+            note("Swift and Mochi Diffusion send no timestep_cond. For ComfyUI-CoreMLSuite, use --layout comfy.")
+        if family.scheduler_config.get("prediction_type") == "v_prediction":
+            note("This model predicts v, so the program that runs it needs a scheduler that does too.")
+        if options.controlnet_inputs:
+            note("Swift loads this UNet only when a ControlNet is chosen, and never for SDXL.")
+
+
+def _refuse_to_drop(out: Path, parts: Sequence[Part]) -> None:
+    if lost := sorted({model.name for model in read_manifest(out).models} - {part.name for part in parts}):
+        raise LatentsmithError(
+            f"An export is replaced whole, so {out} would lose its {some(lost)}. "
+            "Add them to --components, or choose another --out."
+        )
 
 
 def _recipe(source: Source, parts: Sequence[Part], options: Options, texts: Mapping[str, bytes]) -> str:

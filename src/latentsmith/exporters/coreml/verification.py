@@ -40,14 +40,21 @@ class Check(NamedTuple):
 
 
 def decibels(results: Tensors, expected: Tensors) -> float:
-    """Apple's PSNR, 20 log10(peak magnitude / RMS error), of the worst output. One that is not finite scores 0."""
+    """Apple's PSNR, 20 log10(peak magnitude / RMS error), of the worst output. One that is not finite scores 0.
+
+    A text encoder's first token can be far larger than the others, and would hide them. So they are scored alone too.
+    """
     scores = [BEST_DECIBELS]
     for name, wanted in expected.items():
         if name not in results or results[name].shape != wanted.shape:
             return 0.0
-        error, peak = float((results[name].double() - wanted).square().mean().sqrt()), float(wanted.abs().max())
-        if error:
-            scores.append(20 * math.log10(peak / error) if peak > error else 0.0)
+        pairs = [(results[name].double() - wanted, wanted)]
+        if name == "hidden_embeds":
+            pairs.append((pairs[0][0][:, 1:], wanted[:, 1:]))
+        for errors, values in pairs:
+            error, peak = float(errors.square().mean().sqrt()), float(values.abs().max())
+            if error:
+                scores.append(20 * math.log10(peak / error) if peak > error else 0.0)
     return min(scores)
 
 

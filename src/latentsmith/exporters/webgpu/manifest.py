@@ -1,8 +1,11 @@
-"""The file that says what an export holds. Its fields are those of `Manifest` in site/runtime/types.d.ts."""
+"""The file that says what an export holds. The runtime reads it as `Manifest` of site/runtime/types.d.ts."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
 
@@ -18,12 +21,22 @@ def is_export(folder: Path) -> bool:
 
 
 def holds_only_an_export(folder: Path) -> bool:
-    ours = {MANIFEST, VERIFICATION, WEIGHTS, PROGRAMS, *(path.name for path in SITE.iterdir())}
-    return is_export(folder) and all(path.name in ours for path in folder.iterdir())
+    """Whether replacing it would lose nothing of the user's, such as a page that they have edited."""
+    return is_export(folder) and _checksums(folder).items() <= read_manifest(folder)["files"].items()
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    """Of all but the weights, whose names are their checksums."""
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    unlisted = rf"{MANIFEST}|{VERIFICATION}|{WEIGHTS}/[0-9a-f]{{64}}\.bin|(.*/)?\.DS_Store"
+    return {
+        n: xxhash.xxh3_64_hexdigest((folder / n).read_bytes()) for n in sorted(names) if not re.fullmatch(unlisted, n)
+    }
 
 
 def write_manifest(folder: Path, fields: Manifest) -> None:
-    (folder / MANIFEST).write_text(json.dumps({"format": FORMAT, "target": "webgpu"} | fields), encoding="utf-8")
+    manifest = {"format": FORMAT, "target": "webgpu", "files": _checksums(folder)} | fields
+    (folder / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -36,8 +49,9 @@ def read_manifest(folder: Path) -> Manifest:
         if (found := manifest["format"]) > FORMAT:
             raise LatentsmithError(f"{path} has format {found}, and this latentsmith reads {FORMAT}. Upgrade it.")
         operations(manifest)
+        manifest["files"] = dict(manifest["files"])
     except (ValueError, KeyError, TypeError) as error:
-        raise LatentsmithError(f"{path} is damaged. Export the model again.") from error
+        raise LatentsmithError(f"{path} is damaged. Remove {folder}, and export the model again.") from error
     return manifest
 
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from latentsmith.errors import UnfinishedError
+from latentsmith.errors import UnfinishedError, some
 from latentsmith.exporters.webgpu.browser import NoBrowserError, PageError, Tab, open_tab
 from latentsmith.exporters.webgpu.manifest import FORMAT, VERIFICATION, WEIGHTS, Manifest, operations, read_manifest
 from latentsmith.exporters.webgpu.server import serving
@@ -20,7 +20,8 @@ CHECK = """async ({ weightsUrl, variant }) => {
   const model = await (await import("./latentsmith.js")).load("./", { weightsUrl, variant, cache: false });
   try { return await model.test(); } finally { model.dispose(); }
 }"""
-OUT_OF_MEMORY = "There is not enough GPU memory"  # As runtime/gpu.js says it.
+# How a machine fails that is too small: in the words of runtime/gpu.js, and of Playwright.
+EXHAUSTED = ("There is not enough GPU memory", "The GPU device was lost", "Target crashed")
 
 
 def verify_webgpu(folder: Path, *, slow: bool = False) -> Verdict:
@@ -40,6 +41,8 @@ def check_in_browser(folder: Path, slow: bool = False) -> Verdict:
 
 
 def _check(folder: Path, manifest: Manifest, slow: bool) -> Verdict:
+    if missing := [name for name in manifest["files"] if not (folder / name).is_file()]:
+        return failed(f"It lacks {some(missing, 3)}.")
     try:
         with serving(folder) as url, open_tab(url) as tab:
             minutes = operations(manifest) / EMULATED_OPERATIONS
@@ -53,9 +56,9 @@ def _check(folder: Path, manifest: Manifest, slow: bool) -> Verdict:
     except NoBrowserError as error:
         return not_verified(str(error))
     except PageError as error:
-        if str(error).startswith(OUT_OF_MEMORY):  # That is this machine's fault, and not the export's.
-            return not_verified("this machine's GPU has too little memory for it (verify it on one with more)")
-        return {"verified": False, "reason": None, "faults": [str(error)], "stages": []}
+        if str(error).startswith(EXHAUSTED):  # That is this machine's fault, and not the export's.
+            return not_verified("this machine's GPU has too little memory for it, or was reset (verify it on another)")
+        return failed(str(error))
     faults = [f"{each['fault']} (With the {each['variant']} kernels.)" for each in stages if each["fault"]]
     device = {"browser": tab.browser, "adapter": tab.adapter, "emulated": tab.is_emulated}
     return {"verified": not faults, "reason": None, "faults": faults, "stages": stages} | device
@@ -67,6 +70,10 @@ def _run(tab: Tab, weights_url: str) -> list[dict[str, Any]]:
         for variant in VARIANTS
         for stage in tab.page.evaluate(CHECK, {"weightsUrl": weights_url, "variant": variant})
     ]
+
+
+def failed(fault: str) -> Verdict:
+    return {"verified": False, "reason": None, "faults": [fault], "stages": []}
 
 
 def not_verified(reason: str) -> Verdict:

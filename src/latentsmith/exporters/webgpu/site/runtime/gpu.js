@@ -102,12 +102,15 @@ export class Gpu {
    * @param {AbortSignal} [signal]
    */
   async run(launches, signal) {
+    // A launch of few workgroups leaves most of a real GPU idle, and takes as long as one that fills it.
+    const full = this.adapter.isEmulated ? 1 : 256;
+    const costs = launches.map(({ cost, groups }) => cost * Math.max(1, full / groups));
     let running = Promise.resolve(performance.now());
     for (let next = 0; next < launches.length; ) {
       signal?.throwIfAborted();
       const first = next;
-      let cost = launches[next++].cost;
-      while (next < launches.length && cost + launches[next].cost <= this.#budget) cost += launches[next++].cost;
+      let cost = costs[next++];
+      while (next < launches.length && cost + costs[next] <= this.#budget) cost += costs[next++];
       this.submit(launches.slice(first, next));
       const before = running;
       running = Promise.all([before, this.settled()]).then(([start]) => this.#measured(cost, start));

@@ -91,6 +91,9 @@ export class Kernels {
   async #speed(launch, firstShare) {
     this.gpu.submit([{ ...launch, groups: 1 }]); // Some drivers finish compiling only now.
     await this.gpu.settled();
+    const asked = performance.now();
+    await this.gpu.settled(); // Firefox answers on a timer, even with nothing to do, so trials must outlast that.
+    const enough = Math.max(TRIAL_MILLISECONDS, 4 * (performance.now() - asked));
     for (let share = firstShare; ; share *= 4) {
       const groups = Math.ceil(launch.groups * Math.min(share, 1));
       const repeats = Math.ceil(share);
@@ -98,7 +101,7 @@ export class Kernels {
       this.gpu.submit(Array(repeats).fill({ ...launch, groups }));
       await this.gpu.settled();
       const elapsed = performance.now() - start;
-      if (elapsed >= TRIAL_MILLISECONDS || repeats >= MAX_REPEATS) {
+      if (elapsed >= enough || repeats >= MAX_REPEATS) {
         return (launch.cost * repeats * groups) / launch.groups / elapsed;
       }
     }
