@@ -27,6 +27,8 @@ REASON1_TEMPLATE = (
 class AnyLanguageTower(LanguageTower):
     """Loaded by transformers, which knows how every architecture names and packs its tensors."""
 
+    can_be_compact = False
+
     @property
     def width(self) -> int:
         return int(text_config(self.files.config).hidden_size)

@@ -6,7 +6,7 @@ import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -26,6 +26,7 @@ Shapes = dict[str, tuple[int, ...]]
 @dataclass(frozen=True)
 class Tower(ABC):
     files: Component
+    can_be_compact: ClassVar[bool] = True  # Whether it can be quantized or offloaded as it loads.
 
     @property
     def tokenizer_files(self) -> Component:

@@ -186,8 +186,9 @@ class CaptionWork(Work):
         return min(max(BATCH_VALUES // math.prod(self.text.shapes["hidden"]), 1), MAX_CAPTIONS)
 
     def _load(self, placement: Placement) -> Encode:
-        networks = self.text.empty_networks().values()
-        encoder = self.text.load(place("text encoder", networks, placement, self.wishes, EXACT))
+        if all(tower.can_be_compact for tower in self.text.towers):
+            placement = place("text encoder", self.text.empty_networks().values(), placement, self.wishes, EXACT)
+        encoder = self.text.load(placement)
         return lambda captions: [encoder.shared_rows()] if captions == [None] else encoder.encode_for_store(captions)
 
     def _items(self, tasks: Iterable[Task], devices: int) -> Generator[Item, None, None]:
