@@ -15,7 +15,7 @@ from support.runs import flip, metric, state
 
 import latentsmith
 from latentsmith import LatentsmithError
-from latentsmith.training import loop
+from latentsmith.training import outputs
 from latentsmith.training.trainer import Trainer
 
 BUSY = {"batch_size": 2, "accumulate": 2, "caption_dropout": 0.3, "lr": 1e-3, "ema": 0.9, "save_every": 3}
@@ -129,7 +129,7 @@ def test_a_failed_save_leaves_the_last_checkpoint_whole(train, monkeypatch, tmp_
 
     train()
     with monkeypatch.context() as patch, pytest.raises(LatentsmithError, match="step-000004: No space left"):
-        patch.setattr(loop, "save_lora", full)
+        patch.setattr(outputs, "write_lora", full)
         train(steps=4)
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000002"]
     same_weights(train(steps=4), train(out="unbroken", steps=4))
