@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from functools import cache
@@ -21,7 +22,13 @@ os.environ |= {
 }
 
 
+gc.set_threshold(50_000)
+
+
 def pytest_runtest_setup(item):
+    # Every stage ends with a collection, which takes 0.4 s if it has to look through all that torch and diffusers hold.
+    gc.collect()
+    gc.freeze()
     for device in ("cuda", "mps"):
         if item.get_closest_marker(device):
             import torch

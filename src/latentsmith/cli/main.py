@@ -1,5 +1,6 @@
 """The `latentsmith` program: its commands, and how their mistakes become exit codes."""
 
+import gc
 import sys
 from collections.abc import Callable, Sequence
 
@@ -62,4 +63,5 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # At Python's own 700, collecting is a quarter of the time that importing diffusers takes.
     sys.exit(run(sys.argv[1:]))
