@@ -34,7 +34,7 @@ _CONTEXT.set_forkserver_preload(WARM)
 
 
 class Job:
-    """Runs `function(*arguments)` in this working folder and environment. It must be defined at a module's top level."""
+    """Runs `function(*arguments)`, which is defined at the top of a module, in this working folder and environment."""
 
     def __init__(self, function, *arguments, env=None):
         self._logs = tempfile.TemporaryDirectory()
