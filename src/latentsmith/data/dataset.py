@@ -57,9 +57,12 @@ class Unit:
     is_large: bool = False
 
     def __iter__(self) -> Iterator[Sample | Skipped]:
+        return map(self.labeller.finish, self.records())
+
+    def records(self) -> Iterator[Record]:
+        """As the files have them: with no trigger, default caption, or companions from other folders."""
         for item in self.items:
-            for record in item.read() if isinstance(item, Deferred) else [item]:
-                yield self.labeller.finish(record)
+            yield from item.read() if isinstance(item, Deferred) else [item]
 
 
 class Dataset:

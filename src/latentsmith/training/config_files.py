@@ -2,7 +2,7 @@
 
 import os
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +34,13 @@ PREVIEW_FLAGS = {"preview_steps": "steps", "preview_reference": "references"}
 KOHYA_ARGUMENTS = ("pretrained_model_name_or_path", "network_module", "train_data_dir", "dataset_config")
 
 
-def gather_settings(given: Mapping[str, Any], config: PathLike | None) -> TrainSettings:
-    """Keywords and flags, over the file, over the defaults. Says which keys of a foreign file are not honoured."""
+def gather_settings(
+    given: Mapping[str, Any], config: PathLike | None, needs: Sequence[str] = ("model", "out")
+) -> TrainSettings:
+    """Keywords and flags, over the file, over the defaults. Says which keys of a foreign file are not honoured.
+
+    `needs` are the settings that must be given, besides the pictures.
+    """
     flags = {key: value for key, value in given.items() if value is not None or key not in TrainSettings.model_fields}
     from_file: dict[str, Any] = {}
     if config is not None:
@@ -51,7 +56,7 @@ def gather_settings(given: Mapping[str, Any], config: PathLike | None) -> TrainS
     except ValidationError as error:
         faults = [_describe(fault, "" if fault["loc"][0] in flags else f" in {config}") for fault in error.errors()]
         raise LatentsmithError(" ".join(faults)) from error
-    _check_complete(settings)
+    _check_complete(settings, needs)
     return settings
 
 
@@ -106,7 +111,7 @@ def _without(table: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
     return {key: value for key, value in table.items() if key not in keys}
 
 
-def _check_complete(settings: TrainSettings) -> None:
+def _check_complete(settings: TrainSettings, needs: Sequence[str]) -> None:
     for number, table in enumerate(settings.datasets, 1):
         if not table.source:
             raise LatentsmithError(f"[[datasets]] table {number} needs a source: its folder, table, tar or URL.")
@@ -116,7 +121,7 @@ def _check_complete(settings: TrainSettings) -> None:
     for key in BESIDE_SOURCE:
         if getattr(settings, key) and not settings.source:
             raise LatentsmithError(f"{key} goes with a source, and there is none. Move it into a [[datasets]] table.")
-    for name in ("model", "out"):
+    for name in needs:
         if not getattr(settings, name):
             raise LatentsmithError(f"Training needs --{name}, or the key {name!r} in a --config file.")
 
