@@ -1,12 +1,14 @@
 """Our own settings files, and the reading of TOML, YAML and JSON that foreign files share."""
 
 import json
+import os
 import subprocess
 import sys
 import time
 import tomllib
 
 import pytest
+from support import forks
 from support.datasets import write_files
 
 import latentsmith
@@ -52,6 +54,7 @@ def test_settings_from_a_file_under_flags(photos, models, tmp_path, cli):
         ("[[datasets]]\nsource = 'a'\nflip = true\nFLIP = false", "flip twice"),
         ("[datasets]\nsource = 'a'", "double brackets"),
         ("[[previews]]\nseed = 1", r"prompt is missing in \[\[previews\]\] table 1"),
+        ("caption_extension = 'png'", "caption_extension = 'png' in .*toml: it should be the ending of a text file"),
         ("[model]\npretrained_model_name_or_path = 'a'", "kohya's training arguments"),
     ],
 )
@@ -60,6 +63,20 @@ def test_bad_settings_are_refused_by_name(tmp_path, text, words):
     with pytest.raises(LatentsmithError, match=words):
         latentsmith.train("photos", "sd15", tmp_path / "run", config=tmp_path / "job.toml")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("job.toml", "LR = 1e-4\nOptimizer = 'AdamW8bit'\nlog-with = ['WandB']\nflip = true\ntrigger = '007'"),
+        ("job.yaml", "lr: 1e-4\noptimizer: ADAMW8BIT\nlog_with: wandb\nflip: Yes\ntrigger: 007"),
+        ("job.json", '{"lr": "1E-4", "optimizer": "adamw8bit", "log_with": "wandb", "flip": 1, "trigger": "007"}'),
+    ],
+)
+def test_our_settings_in_any_language_and_letter_case(tmp_path, name, text):
+    found = gather_settings(NEEDED | {"source": "a"}, write_files(tmp_path, {name: text}) / name)
+    expected = {"lr": 1e-4, "optimizer": "adamw8bit", "log_with": ["wandb"], "flip": True, "trigger": "007"}
+    assert found.model_dump(include=set(expected)) == expected
 
 
 def test_paths_are_relative_to_the_file(tmp_path):
@@ -176,7 +193,11 @@ BAD_FILES = {
     "deep.yaml": ("[" * 10**5, "20 deep"),
     "deep.json": ("[" * 10**5, "20 deep"),
     "deep.toml": ("a." * 10**5 + "a = 1", "20 deep"),
-    "large.yaml": ("#" * (10**6 + 1), "over 1 MB"),
+    "quoted.toml": ("x = {" + "'a' . " * 10**5 + "a = 1}", "20 deep"),
+    "many.toml": ("".join(f"k{n} = 1\n" for n in range(10_001)), "20,000 values"),
+    "many.json": (json.dumps({"a": [1] * 20_000}), "20,000 values"),
+    "large.yaml": ("#", "over 1 MB"),
+    "sparse.toml": ("#", "over 1 MB"),
     "code.yaml": ("a: !!python/object/apply:os.mkdir [made]", "only plain values"),
     "two.yaml": ("a: 1\n---\na: 2", "2 YAML documents"),
     "quote.yaml": ('a: 1\nb: "open', "not valid YAML.* line 2"),
@@ -189,13 +210,22 @@ BAD_FILES = {
 }
 
 
-@pytest.mark.parametrize("name", BAD_FILES)
-def test_bad_files_are_refused_quickly(tmp_path, monkeypatch, name):
-    monkeypatch.chdir(write_files(tmp_path, {name: BAD_FILES[name][0]}))
-    started = time.process_time()
-    with pytest.raises(LatentsmithError, match=f"{name} .*{BAD_FILES[name][1]}"):
-        gather_settings(NEEDED, name)
-    assert time.process_time() - started < 2 and not (tmp_path / "made").exists()
+def refuse_all():
+    forks.cap_memory(2**26)
+    for name, (_, words) in BAD_FILES.items():
+        started = time.process_time()
+        with pytest.raises(LatentsmithError, match=f"{name} .*{words}"):
+            gather_settings(NEEDED, name)
+        assert time.process_time() - started < 2, name
+
+
+def test_bad_files_are_refused_quickly_in_little_memory(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_files(tmp_path, {name: data for name, (data, _) in BAD_FILES.items()}))
+    os.truncate("large.yaml", 10**6 + 1)
+    os.truncate("sparse.toml", 10**11)
+    done = forks.Job(refuse_all).finish()
+    os.remove("sparse.toml")
+    assert done.code == 0 and not (tmp_path / "made").exists(), done.err
 
 
 def test_reading_a_job_imports_no_torch(photos):

@@ -1,13 +1,12 @@
 import io
 import struct
-import zlib
 
 import numpy as np
 import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 from support import messy
 from support.datasets import error, write_files
-from support.messy import GREY, RGB, UPRIGHT, encode, image
+from support.messy import GREY, RGB, UPRIGHT, encode, image, png_claiming
 
 import latentsmith
 from latentsmith.data import images
@@ -73,13 +72,6 @@ def test_a_profile_and_transparency_together():
     profile = wide.info["icc_profile"]
     wide.putalpha(image(ALPHA))
     assert error(images.decode(encode(wide, icc_profile=profile)), image(RGB * messy.ALPHA + 1 - messy.ALPHA)) < 2
-
-
-def png_claiming(width, height):
-    data = bytearray(encode(UPRIGHT))
-    data[16:24] = struct.pack(">II", width, height)
-    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
-    return bytes(data)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

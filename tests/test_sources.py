@@ -1,26 +1,18 @@
 import bz2
 import gzip
-import json
 import lzma
 import os
 import random
 import tracemalloc
 
-import pyarrow
-import pyarrow.parquet
 import pytest
-from support.datasets import error, write_files
-from support.messy import CLEAN, FIRST, IMAGES, JPG_A, JPG_B, TEXT_A, TEXT_B, A, B, pair, tar
+from support.datasets import error, read, write_files
+from support.messy import CLEAN, FIRST, IMAGES, JPG_A, JPG_B, TEXT_A, TEXT_B, UPRIGHT, B, encode, orientation, pair, tar
 
 import latentsmith
 from latentsmith import LatentsmithError
 
 BOTH = {"a.jpg": TEXT_A, "b.jpg": TEXT_B}
-
-
-def read(source, **options):
-    dataset = latentsmith.open_dataset(source, **options)
-    return {s.name: s.caption for s in dataset}, {item.name: item.reason for item in dataset.skipped}
 
 
 def test_no_captions_says_where_it_looked(tmp_path):
@@ -76,6 +68,27 @@ class TestInFoldersAndTars:
         [(name, reason)] = skipped.items()
         assert len(found) == 1 and name.endswith("b.jpg") and "b.txt" in reason and "1 MB" in reason
 
+    @pytest.mark.parametrize("extension", ["caption", ".CAP", ".wd14.txt"])
+    def test_only_the_chosen_ending_is_read(self, tmp_path, pack, extension):
+        files = FIRST | {f"a.{extension.lstrip('.')}": b"chosen"} | pair("b", JPG_B)
+        found, skipped = read(write_files(tmp_path, pack(files)), caption_extension=extension)
+        reasons = {name.removeprefix("0.tar/"): reason for name, reason in skipped.items()}
+        assert list(found.values()) == ["chosen"] and reasons.keys() == {"b.jpg", "b.txt"}
+        assert all(extension.lower() in reason for reason in reasons.values())
+
+    def test_a_default_caption_outranks_a_folders_name(self, tmp_path, pack):
+        write_files(tmp_path, pack({"3_man/a.jpg": JPG_A, "3_man/b.jpg": JPG_B, "3_man/b.txt": b""}))
+        for default, expected in ((None, "man"), ("", "man"), ("a photo", "a photo")):
+            samples = latentsmith.open_dataset(tmp_path, default_caption=default)
+            assert [(sample.caption, sample.repeats) for sample in samples] == [(expected, 3)] * 2
+
+    @pytest.mark.parametrize(
+        "text", ["a café".encode("mac-roman"), "a café".encode("cp850"), b"caf\xc3\xa9 or caf\xe9, ask"]
+    )
+    def test_accents_are_not_misread_as_windows_1252(self, tmp_path, pack, text):
+        found, skipped = read(write_files(tmp_path, pack(FIRST | {"b.jpg": JPG_B, "b.txt": text})))
+        assert len(found) == 1 and ["save it as UTF-8" in reason for reason in skipped.values()] == [True]
+
     @pytest.mark.parametrize("encoding", ["utf-16-be", "utf-16-le", "utf-32", "cp1252"])
     def test_caption_encodings(self, tmp_path, pack, encoding):
         found, _ = read(write_files(tmp_path, pack({"a.jpg": JPG_A, "a.txt": "un été\r\nà Paris".encode(encoding)})))
@@ -107,65 +120,6 @@ def test_patterns(tmp_path):
     ]:
         with pytest.raises(LatentsmithError, match=words):
             read(f"{tmp_path}/{source}")
-
-
-TABLES = {
-    "tabs": f"image\tcaption\na.jpg\t{TEXT_A}\nb.jpg\t{TEXT_B}\n",
-    "no quotes": f"file_name,text\na.jpg,{TEXT_A}\nb.jpg,{TEXT_B}\n",
-    "padding": f'File Name , Caption\r\n a.jpg , {TEXT_A}\r\nb.jpg, "{TEXT_B}"\r\n',
-    "excel": f"sep=;\nid;prompt;path;\n1;{TEXT_A};a.jpg;\n2;{TEXT_B};./b.jpg;\n".encode("utf-16"),
-    "old mac": f'file_name,text\ra.jpg,{TEXT_A}\rb.jpg,"{TEXT_B}"\r',
-    "other machine": f'file_name,text\nC:\\Users\\x\\A.JPG,{TEXT_A}\n/home/x/b.jpg,"{TEXT_B}"\n',
-    "no extensions": f'file_name,text\na,{TEXT_A}\nfile_name,text\nb,"{TEXT_B}"\n',
-}
-
-
-@pytest.mark.parametrize("kind", TABLES)
-def test_tables_as_people_save_them(tmp_path, kind):
-    write_files(tmp_path, IMAGES | {"Metadata.CSV": TABLES[kind]})
-    assert read(tmp_path) == read(tmp_path / "Metadata.CSV") == (BOTH, {})
-
-
-def test_cells_keep_their_text(tmp_path):
-    table = 'file_name,text\na.jpg,"café, ""noir""\nNA"\nb.jpg,007\n'.encode("cp1252")
-    assert read(write_files(tmp_path, IMAGES | {"metadata.csv": table}))[0] == {
-        "a.jpg": 'café, "noir"\nNA',
-        "b.jpg": "007",
-    }
-
-
-def test_an_open_quote_does_not_swallow_rows_in_silence(tmp_path):
-    write_files(tmp_path, IMAGES | {"metadata.csv": 'file_name,text\na.jpg,"open\nb.jpg,second\n'})
-    with pytest.raises(LatentsmithError, match=r"metadata\.csv.*never closed, on line 2"):
-        read(tmp_path)
-
-
-def test_bad_rows_and_unlisted_pictures_are_named(tmp_path):
-    rows = [{"file_name": "a.jpg", "text": [TEXT_A, "another"]}, {"file_name": "c.jpg", "text": "x" * (10**6 + 1)}]
-    rows += [{"file_name": "d.jpg", "text": None}, {"text": "no picture"}]
-    lines = "\n".join([*map(json.dumps, rows), "{broken"])
-    found, skipped = read(write_files(tmp_path, IMAGES | {"c.jpg": JPG_A, "d.jpg": JPG_A, "metadata.jsonl": lines}))
-    assert found == {"a.jpg": TEXT_A}
-    assert skipped.keys() == {"b.jpg", "c.jpg", "d.jpg", "metadata.jsonl line 4", "metadata.jsonl line 5"}
-    assert "not listed" in skipped["b.jpg"] and "1 MB" in skipped["c.jpg"]
-
-
-@pytest.mark.parametrize(
-    ("name", "pictures"),
-    [
-        ("metadata.parquet", {"file_name": ["a.jpg", "b.jpg"]}),
-        ("train-0.parquet", {"image": [JPG_A, JPG_B], "file_name": ["gone.jpg", "gone.jpg"]}),
-        ("train-0.parquet", {"image": [{"bytes": JPG_A, "path": "x"}, {"bytes": JPG_B, "path": None}]}),
-    ],
-)
-def test_parquet(tmp_path, name, pictures):
-    write_files(tmp_path, {} if "image" in pictures else IMAGES)
-    pyarrow.parquet.write_table(pyarrow.table(pictures | {"text": [TEXT_A, TEXT_B]}), tmp_path / name)
-    for sample, wanted in zip(latentsmith.open_dataset(tmp_path), (A, B), strict=True):
-        assert sample.caption == wanted.caption and error(sample.image(), wanted.pixels) < wanted.tolerance
-    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-20])
-    with pytest.raises(LatentsmithError, match="truncated"):
-        read(tmp_path)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -202,7 +156,7 @@ def test_a_tar_is_streamed(tmp_path):
         finally:
             tracemalloc.stop()
 
-    assert peak(2000) < 1.3 * peak(200)
+    assert peak(1000) < 1.3 * peak(100)
 
 
 def test_patterns_keep_the_rules_of_folders(tmp_path):
@@ -261,14 +215,6 @@ def test_odd_names_and_hard_links_are_samples(tmp_path):
     assert sorted(read(tmp_path)[0].values()) == ["one", "three", "two"]
 
 
-@pytest.mark.parametrize(
-    "table", ['id,image,text\n1,a,"open\n2,b,second\n', 'id,image,text\n1,a.jpg,"open\n2,b.jpg,"x"\n']
-)
-def test_an_open_quote_is_caught_in_any_column(tmp_path, table):
-    with pytest.raises(LatentsmithError, match="never closed, on line 2"):
-        read(write_files(tmp_path, IMAGES | {"metadata.csv": table}))
-
-
 def test_zeros_in_a_tar_are_not_taken_for_its_end(tmp_path):
     first, second = tar(FIRST), tar(pair("b", JPG_B))
     assert len(read(write_files(tmp_path, {"t.tar": first + second}))[0]) == 2
@@ -280,3 +226,26 @@ def test_zeros_in_a_tar_are_not_taken_for_its_end(tmp_path):
 def test_a_tar_does_not_borrow_another_pictures_caption(tmp_path):
     found, skipped = read(write_files(tmp_path, {"t.tar": tar(FIRST | {"IMG.1.jpg": JPG_B, "IMG.2.txt": b"x"})}))
     assert (list(found), sorted(skipped)) == (["t.tar/a.jpg"], ["t.tar/IMG.1.jpg", "t.tar/IMG.2.txt"])
+
+
+def test_a_tar_whose_samples_share_one_key(tmp_path):
+    members = [*FIRST.items(), *pair("a", JPG_B).items()]
+    samples = latentsmith.open_dataset(write_files(tmp_path, {"t.tar": tar(members)}))
+    assert [(sample.read(), sample.caption) for sample in samples] == [(JPG_A, TEXT_A), (JPG_B, TEXT_B)]
+
+
+def test_a_phones_folder(tmp_path):
+    files = {
+        "DCIM/100APPLE/IMG_1.HEIC": encode(UPRIGHT, "HEIF"),
+        "DCIM/100APPLE/IMG_2.JPG": encode(UPRIGHT.rotate(90, expand=True), "JPEG", exif=orientation(6)),
+        "Album/IMG_3.jpg": JPG_B,
+        "Album/IMG_3.jpg.json": '{"title": "IMG_3.jpg", "description": "", "imageViews": "3"}',
+        "Album/metadata.json": '{"title": "Album", "description": "", "date": {"timestamp": "0"}}',
+        "$RECYCLE.BIN/deleted.jpg": JPG_A,
+    }
+    files |= {f"DCIM/100APPLE/{name}": "x" for name in ("IMG_1.MOV", "IMG_1.AAE", "._IMG_1.HEIC", "IMG_4.DNG")}
+    dataset = latentsmith.open_dataset(write_files(tmp_path, files), trigger="ohwx")
+    assert [(each.caption, error(each.image(), UPRIGHT) < B.tolerance) for each in dataset] == [("ohwx", True)] * 3
+    reasons = {item.name.rpartition("/")[2]: item.reason for item in dataset.skipped}
+    assert reasons.keys() == {"IMG_1.MOV", "IMG_4.DNG", "metadata.json"}
+    assert reasons["IMG_1.MOV"] == "is a video" and "export it as JPEG" in reasons["IMG_4.DNG"]

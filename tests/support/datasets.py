@@ -1,7 +1,9 @@
-"""Writing small datasets."""
+"""Writing and reading small datasets."""
 
 import numpy as np
 from PIL import Image
+
+import latentsmith
 
 SHAPES = [(96, 64), (64, 96), (80, 80)]
 
@@ -24,6 +26,12 @@ def write_files(folder, files):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
     return folder
+
+
+def read(source, **options):
+    """The caption of each sample, and the reason for each file that is skipped."""
+    dataset = latentsmith.open_dataset(source, **options)
+    return {s.name: s.caption for s in dataset}, {item.name: item.reason for item in dataset.skipped}
 
 
 def error(image, reference):

@@ -83,6 +83,13 @@ def png_rgb16(values: Pixels) -> bytes:
     )
 
 
+def png_claiming(width: int, height: int) -> bytes:
+    data = bytearray(encode(UPRIGHT))
+    data[16:24] = struct.pack(">II", width, height)
+    data[29:33] = struct.pack(">I", zlib.crc32(data[12:29]))
+    return bytes(data)
+
+
 def icc_xyz(values: Sequence[float]) -> bytes:
     return b"XYZ " + bytes(4) + struct.pack(">3i", *(round(v * 65536) for v in values))
 
@@ -117,10 +124,10 @@ def adobe_rgb_jpeg(values: Pixels) -> bytes:
     return encode(image(wide), "JPEG", subsampling=0, icc_profile=icc_profile(b"RGB ", tags))
 
 
-def tar(members: Files) -> bytes:
+def tar(members: Files | list[tuple[str, bytes]]) -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for name, data in members.items():
+        for name, data in members.items() if isinstance(members, dict) else members:
             info = tarfile.TarInfo(name)
             info.size = len(data)
             archive.addfile(info, io.BytesIO(data))

@@ -74,10 +74,14 @@ def _from_file(name: str, data: bytes) -> list[str]:
 
 
 def with_sidecars(
-    name: str, picture: Blob, sidecars: Iterable[tuple[str, Blob]], kohya: tuple[int, str] | None = None
+    name: str,
+    picture: Blob,
+    sidecars: Iterable[tuple[str, Blob]],
+    kohya: tuple[int, str] | None,
+    extension: str | None,
 ) -> Record:
-    """Caption a picture from the first of its caption files that holds one, or else from its kohya folder."""
-    repeats, fallback = kohya or (1, None)
+    """Caption a picture from the first of its caption files that holds one. Its kohya folder gives a fallback."""
+    (repeats, fallback), is_empty = kohya or (1, None), False
     for file, blob in sidecars:
         try:
             found = _from_file(file, blob.read(MAX_BYTES))
@@ -85,11 +89,11 @@ def with_sidecars(
             return Skipped(name, f"its caption {posixpath.basename(file)} {error}")
         if any(found):
             return Sample(name, found[0], picture, repeats, tuple(found[1:]))
-        if found and fallback is None:
-            fallback = ""  # An empty file asks for an empty caption, unless another file has words.
-    if fallback is not None:
-        return Sample(name, fallback, picture, repeats)
-    wanted = names.stem(posixpath.basename(name))
-    if wanted.startswith("."):
+        is_empty = is_empty or bool(found)
+    if is_empty and not kohya:  # An empty file asks for an empty caption, unless something else has words.
+        return Sample(name, "", picture)
+    wanted = names.stem(posixpath.basename(name)) + (extension or ".txt")
+    if wanted.startswith(".") and not is_empty:
         return Skipped(name, "is hidden, and has no caption")
-    return Uncaptioned(name, f"has no caption: add {wanted}.txt beside it, or pass --trigger", picture)
+    reason = f"has no caption: add {wanted} beside it, or pass --trigger"
+    return Uncaptioned(name, reason, picture, repeats, fallback=fallback)

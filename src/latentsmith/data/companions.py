@@ -8,6 +8,7 @@ from typing import Self
 
 from latentsmith.data import names
 from latentsmith.data.files import File, fold
+from latentsmith.data.paths import refuse_foreign_drive, respelled
 from latentsmith.data.records import Companion
 from latentsmith.errors import LatentsmithError
 from latentsmith.runtime.files import open_filesystem
@@ -23,7 +24,8 @@ class CompanionFolder:
 
     @classmethod
     def open(cls, location: str, flag: str) -> Self:
-        folder = File(*open_filesystem(location))
+        refuse_foreign_drive(location)
+        folder = File(*open_filesystem(respelled(location)))
         if not folder.is_folder():
             raise LatentsmithError(f"{flag} takes a folder, and {location} is not one.")
         return cls(folder)

@@ -12,6 +12,7 @@ from latentsmith.data import captions, images
 from latentsmith.data.companions import CompanionFolder
 from latentsmith.data.files import File, UnusableError
 from latentsmith.data.folders import Walk
+from latentsmith.data.paths import respelled
 from latentsmith.data.patterns import select
 from latentsmith.data.preparation import Preparation
 from latentsmith.data.records import Damaged, Deferred, Item, Record, Sample, Skipped, WithoutCaption
@@ -38,6 +39,8 @@ class Labeller:
             return replace(record, name=name, reason=well_formed(record.reason))
         if isinstance(record, Sample):
             given = [record.caption or default, *record.variants]
+        elif record.fallback is not None:
+            given = [default or captions.tidy(record.fallback)]
         elif self.preparation.default_caption is not None or captions.tidy(self.preparation.trigger or ""):
             given = [default]
         else:
@@ -70,14 +73,15 @@ class Dataset:
 
     def __init__(self, source: PathLike, preparation: Preparation, without: Iterable[str] = ()) -> None:
         """`without` has other datasets' folders, which are not read even if they lie within this one."""
-        self.source, self.preparation = os.fspath(source), preparation
+        self.source, self.preparation = respelled(os.fspath(source)), preparation
         self.skipped: list[Skipped] = []
         with self.reading():
             self._selection = select(self.source)
             references = tuple(CompanionFolder.open(each, "--references") for each in preparation.references or ())
             masks = CompanionFolder.open(preparation.masks, "--masks") if preparation.masks else None
             self.companions = [*references, *filter(None, [masks])]
-            self._without = [each.folder for each in self.companions] + [File(*open_filesystem(w)) for w in without]
+            others = [File(*open_filesystem(respelled(folder))) for folder in without]
+            self._without = [each.folder for each in self.companions] + others
         self._labeller = Labeller(preparation, references, masks)
 
     def reading(self) -> AbstractContextManager[None]:
@@ -111,7 +115,7 @@ class Dataset:
         small: list[Item] = []
         # Tars, samples and other files each take their own turns, or a sidecar after every tar would starve a part.
         turns: dict[tuple[bool, bool], Iterator[int]] = defaultdict(lambda: cycle(range(parts)))
-        with self.reading(), closing(Walk(self._selection, self._without)) as walk:
+        with self.reading(), closing(Walk(self._selection, self._without, self.preparation.caption_extension)) as walk:
             for item in walk:
                 is_large = isinstance(item, Deferred) and item.is_large
                 if next(turns[is_large, isinstance(item, Skipped)]) != part:
@@ -136,9 +140,10 @@ class Dataset:
     def nothing_usable(self, skipped: list[Skipped]) -> LatentsmithError:
         """The error for a pass that gave no samples."""
         if count := sum(isinstance(item, WithoutCaption) for item in skipped):
+            endings = self.preparation.caption_extension or ".txt, .caption or .json"
             return LatentsmithError(
-                f"No captions found for the {count} picture(s) in {self.source}. Looked for a .txt, .caption or "
-                ".json file beside each, and in metadata.jsonl, metadata.csv or metadata.parquet. "
+                f"No captions found for the {count} picture(s) in {self.source}. Looked for a {endings} "
+                "file beside each, and in metadata.jsonl, metadata.csv or metadata.parquet. "
                 'Add captions, or give every picture the same one with --trigger "WORDS".'
             )
         if skipped:

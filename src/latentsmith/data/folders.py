@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -19,6 +19,7 @@ from latentsmith.runtime.scratch import scratch_database
 from latentsmith.runtime.text import well_formed
 
 METADATA = ("metadata", "captions")  # A table by one of these names must be a dataset. Others may be anything.
+MAX_DEPTH = 100
 STORE_FOLDER = r".*/(latents|text|uses)/[0-9a-f]{32}"
 SCHEMA = """
 CREATE TABLE listed (identity PRIMARY KEY, tabled_in, guessed_from) WITHOUT ROWID;
@@ -41,9 +42,9 @@ class Place:
 class Walk:
     """One pass, in sorted order. It only lists: whatever is slow to read is deferred, for any worker to take."""
 
-    def __init__(self, selection: Selection, without: Sequence[File] = ()) -> None:
-        """`without` has folders that may lie within the source, and hold something else."""
-        self._selection, self._has_tables = selection, False
+    def __init__(self, selection: Selection, without: Sequence[File], extension: str | None) -> None:
+        """`without` has folders within the source that hold something else. `extension` is that of caption files."""
+        self._selection, self._extension, self._has_tables = selection, extension, False
         self._without = {folder.identity for folder in without}
         self._database = scratch_database(SCHEMA)
 
@@ -62,15 +63,15 @@ class Walk:
             file = File(root.filesystem, path.decode(errors="surrogatepass"))
             if not self._listing(file) and not self._is_companion(file):
                 unlisted = Skipped(name, f"is not listed in {table}, and has no caption file")
-                yield unlisted if table else captions.with_sidecars(name, file, ())
+                yield unlisted if table else captions.with_sidecars(name, file, (), None, self._extension)
 
     def _archive(self, file: File, name: str) -> Iterator[Item]:
         if names.has_suffix(name, names.TARS):
-            yield Deferred(partial(read_tar, file, name), is_large=True)
-        elif names.has_suffix(name, names.TABLES):
+            yield Deferred(partial(read_tar, file, name, self._extension), is_large=True)
+        elif names.has_suffix(name, (*names.TABLES, ".json")):
             yield from self._table(file, name, None)
         else:
-            yield Skipped(name, "is not a picture, a caption, a table or a tar")
+            yield Skipped(name, names.why_not_read(name, "is not a picture, a caption, a table or a tar"))
 
     def _listing(self, file: File) -> tuple[str, str] | None:
         query = "SELECT tabled_in, guessed_from FROM listed WHERE identity = ?"
@@ -80,13 +81,13 @@ class Walk:
         query = "SELECT 1 FROM companions WHERE identity = ?"
         return self._has_tables and bool(self._database.execute(query, (file.identity,)).fetchone())
 
-    def _table(self, file: File, name: str, place: Place | None) -> Iterator[Item]:
-        """`place` is None for a table that the user named, whose word is final."""
+    def _table(self, file: File, name: str, place: Place | None) -> Generator[Item, None, bool]:
+        """Returns whether it is a dataset. `place` is None for a table that the user named, whose word is final."""
         repeats = place.kohya[0] if place and place.kohya else 1
         if holds_pictures(file):
             if self._selection.includes(file.path):
                 yield Deferred(partial(_held_pictures, file, name, repeats), is_large=True)
-            return
+            return True
         self._has_tables, table = True, Table(file, name)
         try:
             for row in table:
@@ -97,12 +98,16 @@ class Walk:
                     continue
                 # A caption file says more than an empty cell, or than a table that may be about something else.
                 is_weak = isinstance(row.record, Uncaptioned) or not _is_metadata(file.name)
-                if not (place and row.file and is_weak and table.has_sidecar(row.file)):
+                if not (place and row.file and is_weak and table.has_sidecar(row.file, self._extension)):
                     yield _repeated(self._once(row, well_formed(name)), repeats)
         except NotADatasetError as error:
-            if place is None or _is_metadata(file.name):
+            # Many programs write a metadata.json, as Google Photos does for each album.
+            if place is None or (_is_metadata(file.name) and not names.has_suffix(file.name, (".json",))):
                 raise LatentsmithError(f"{file.path} {error}.") from error
-            yield Skipped(name, str(error))
+            if self._selection.includes(file.path):
+                yield Skipped(name, str(error))
+            return False
+        return True
 
     def _once(self, row: Row, table: str) -> Record:
         """One table may list a picture twice, with two captions. Two tables, or two old paths, may not."""
@@ -126,6 +131,9 @@ class Walk:
             return
         if folder.identity in place.parents:  # A link that leads in a circle.
             return
+        if len(place.parents) > MAX_DEPTH:
+            yield Skipped(place.prefix, f"is more than {MAX_DEPTH} folders deep")
+            return
         ours = RUN_CONTENTS if RUN_MARKER in files else ()
         # img2dataset leaves `00000.parquet` and `00000_stats.json` beside `00000.tar`.
         tars = (names.stem(name) for name in files if names.has_suffix(name, names.TARS))
@@ -133,12 +141,12 @@ class Walk:
         files = [name for name in files if name not in ignored and not names.is_clutter(name)]
         place = replace(place, kohya=names.kohya_folder(folder.name) or place.kohya)
 
-        tables = (name for name in files if names.has_suffix(name, names.TABLES))
-        for name in sorted(tables, key=lambda name: not _is_metadata(name)):
+        tables = _tables_among(files)
+        for name in sorted(tables, key=lambda name: (not _is_metadata(name), name)):
             if _is_metadata(name) or self._selection.includes((folder / name).path):
-                yield from self._table(folder / name, place.prefix + name, place)
-                place = replace(place, table=place.prefix + name) if _is_metadata(name) else place
-        yield from self._files(place, [name for name in files if not names.has_suffix(name, names.TABLES)])
+                is_dataset = yield from self._table(folder / name, place.prefix + name, place)
+                place = replace(place, table=place.prefix + name) if is_dataset and _is_metadata(name) else place
+        yield from self._files(place, [name for name in files if name not in tables])
         for name in folders:
             child = folder / name
             is_foreign: object = name in ours or name.startswith(".") or re.fullmatch(STORE_FOLDER, child.path)
@@ -148,11 +156,11 @@ class Walk:
                 yield from self._folder(replace(place, folder=child, prefix=f"{place.prefix}{name}/", parents=parents))
 
     def _files(self, place: Place, files: list[str]) -> Iterator[Item]:
-        sidecars = names.Sidecars(files)
+        sidecars, endings = names.Sidecars(files, self._extension), names.caption_suffixes(self._extension)
         for name in files:
             file, shown = place.folder / name, place.prefix + name
             found = sidecars.claim(name) if names.has_suffix(name, names.PICTURES) else None
-            if names.has_suffix(name, names.CAPTIONS) or not self._selection.includes(file.path):
+            if names.has_suffix(name, endings) or not self._selection.includes(file.path):
                 continue
             if found is None:
                 yield from self._archive(file, shown)
@@ -164,14 +172,24 @@ class Walk:
                 )
                 self._database.execute("INSERT INTO bare VALUES (?, ?, ?)", row)
             elif not self._listing(file):
-                yield Deferred(partial(_picture, shown, file, found, place.kohya))
-        for name in sorted(sidecars.unclaimed):
+                yield Deferred(partial(_picture, shown, file, found, place.kohya, self._extension))
+        for name, reason in sidecars.left_over():
             if self._selection.includes((place.folder / name).path):
-                yield Skipped(place.prefix + name, "is a caption with no picture")
+                yield Skipped(place.prefix + name, reason)
 
 
-def _picture(name: str, file: File, sidecars: list[str], kohya: tuple[int, str] | None) -> Iterator[Record]:
-    yield captions.with_sidecars(name, file, [(each, file.parent / each) for each in sidecars], kohya)
+def _tables_among(files: list[str]) -> set[str]:
+    """A `.json` file is a table only if it is called metadata or captions, and no picture is."""
+    named = [name for name in files if _is_metadata(name)]
+    taken = {names.stem(name) for name in named if names.has_suffix(name, names.PICTURES)}
+    documents = {name for name in named if names.has_suffix(name, (".json",)) and names.stem(name) not in taken}
+    return documents | {name for name in files if names.has_suffix(name, names.TABLES)}
+
+
+def _picture(
+    name: str, file: File, sidecars: list[str], kohya: tuple[int, str] | None, extension: str | None
+) -> Iterator[Record]:
+    yield captions.with_sidecars(name, file, [(each, file.parent / each) for each in sidecars], kohya, extension)
 
 
 def _held_pictures(file: File, name: str, repeats: int) -> Iterator[Record]:

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from latentsmith.data.files import fold
 
@@ -14,7 +14,17 @@ CAPTIONS = (".txt", ".caption", ".json")  # In order of preference.
 TABLES = (".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")
 TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 # What operating systems and other trainers leave beside pictures.
-CLUTTER = {"thumbs.db", "desktop.ini", "icon\r", "__macosx", "@eadir", "_latent_cache", "_t_e_cache", "_controls"}
+CLUTTER = {
+    *("thumbs.db", "desktop.ini", "$recycle.bin", "system volume information", "icon\r", "__macosx", "@eadir"),
+    *("_latent_cache", "_t_e_cache", "_controls"),
+}
+CLUTTER_SUFFIXES = (".npz", ".aae", ".xmp")  # kohya's latents, and the edit lists of Apple's and Adobe's programs.
+NOT_READ = {
+    "is a video": (".mov", ".mp4", ".m4v", ".3gp", ".avi", ".mkv", ".webm"),
+    "is a camera's raw file; export it as JPEG": (".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
+    "is a spreadsheet; save it as metadata.csv": (".xlsx", ".xls", ".ods", ".numbers"),
+    "is an archive that is not a tar; unpack it": (".zip", ".7z", ".rar"),
+}
 
 
 def has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
@@ -23,7 +33,16 @@ def has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
 
 def is_clutter(name: str) -> bool:
     is_hidden = name.startswith("._") or (name.startswith(".") and not has_suffix(name, PICTURES + CAPTIONS))
-    return is_hidden or name.lower() in CLUTTER or has_suffix(name, (".npz",))
+    return is_hidden or name.lower() in CLUTTER or has_suffix(name, CLUTTER_SUFFIXES)
+
+
+def why_not_read(name: str, otherwise: str) -> str:
+    return next((reason for reason, suffixes in NOT_READ.items() if has_suffix(name, suffixes)), otherwise)
+
+
+def caption_suffixes(extension: str | None) -> tuple[str, ...]:
+    """The endings of caption files, whether they are read or not. `extension` is the only one to read, if any."""
+    return (extension, *CAPTIONS) if extension else CAPTIONS
 
 
 def stem(name: str) -> str:
@@ -42,12 +61,14 @@ def kohya_folder(name: str) -> tuple[int, str] | None:
 class Sidecars:
     """The caption files among some names. Remembers which were claimed, so that the rest can be reported."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._by_stem: dict[str, list[str]] = {}
+    def __init__(self, names: Iterable[str], extension: str | None = None) -> None:
+        self.wanted = (extension,) if extension else CAPTIONS
+        self._by_stem: dict[str, list[tuple[str, str, str]]] = {}  # Each file's name, stem and ending.
         self.unclaimed: set[str] = set()
         for name in names:
-            if has_suffix(name, CAPTIONS):
-                self._by_stem.setdefault(fold(stem(name)), []).append(name)
+            if suffix := next((each for each in caption_suffixes(extension) if has_suffix(name, (each,))), None):
+                own_stem = name[: -len(suffix)]
+                self._by_stem.setdefault(fold(own_stem), []).append((name, own_stem, suffix))
                 self.unclaimed.add(name)
 
     def claim(self, picture: str) -> list[str]:
@@ -55,7 +76,14 @@ class Sidecars:
         found = []
         for wanted in (picture, stem(picture)):
             near = self._by_stem.get(fold(wanted), [])
-            exact = [name for name in near if stem(name) == wanted]
-            found += exact or near
-        self.unclaimed.difference_update(found)
-        return sorted(found, key=lambda name: CAPTIONS.index(posixpath.splitext(name)[1].lower()))
+            found += [file for file in near if file[1] == wanted] or near
+        best = [name for wanted in self.wanted for name, _, suffix in found if suffix == wanted]
+        if best:
+            self.unclaimed.difference_update(name for name, _, _ in found)
+        return best
+
+    def left_over(self) -> Iterator[tuple[str, str]]:
+        """Each unclaimed file, with the reason."""
+        other = f"is not read, since caption_extension is {self.wanted[0]}"
+        for name in sorted(self.unclaimed):
+            yield name, "is a caption with no picture" if has_suffix(name, self.wanted) else other

@@ -1,18 +1,24 @@
 """What a source stands for: a path, or whatever a glob or brace pattern picks under some folder."""
 
 import posixpath
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from glob import has_magic
-from itertools import islice, takewhile
+from itertools import takewhile
+from typing import Any
 
 from braceexpand import braceexpand
+from fsspec.utils import glob_translate
 
 from latentsmith.data import names
-from latentsmith.data.files import File
-from latentsmith.errors import LatentsmithError, some
+from latentsmith.data.files import File, fold
+from latentsmith.data.paths import refuse_foreign_drive
+from latentsmith.errors import LatentsmithError
 from latentsmith.runtime.files import open_filesystem
 
+NAMED_MISSING = 5
 MAX_EXPANSION = 10**6
+BRACE_TOKEN = r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}|\{([A-Za-z])\.\.([A-Za-z])(?:\.\.-?\d+)?\}|[{},]"
 
 
 class Selection:
@@ -33,6 +39,7 @@ class Selection:
 def select(source: str) -> Selection:
     if not source:
         raise LatentsmithError("The source is empty. Give a folder, a table, a tar, a pattern or a URL.")
+    refuse_foreign_drive(source)
     filesystem, path = open_filesystem(source)
     filesystem.invalidate_cache()
     if filesystem.exists(path):  # A real name is never a pattern, even with brackets in it.
@@ -40,21 +47,74 @@ def select(source: str) -> Selection:
         if file.is_folder():
             return Selection(file, [path], is_all_archives=False)
         return Selection(file.parent, [path], is_all_archives=not names.has_suffix(path, names.PICTURES))
-    try:
-        patterns = list(islice(braceexpand(path, escape=False), MAX_EXPANSION + 1))
-    except ValueError:  # A brace that is never closed is just part of a name.
-        patterns = [path]
-    if len(patterns) > MAX_EXPANSION:
-        raise LatentsmithError(f"{source} stands for more than {MAX_EXPANSION:,} names. Give their folder instead.")
-    if missing := [pattern for pattern in patterns if not has_magic(pattern) and not filesystem.exists(pattern)]:
-        raise LatentsmithError(f"{some(missing) if len(patterns) > 1 else source} does not exist. Check the path.")
-    found = (p for pattern in patterns for p in (sorted(filesystem.glob(pattern)) if has_magic(pattern) else [pattern]))
-    paths = [p.rstrip("/") for p in dict.fromkeys(found) if not names.is_clutter(posixpath.basename(p))]
+    root, pattern = _split(filesystem, path)
+    found: dict[str, None] = {}
+    missing: list[str] = []
+    for each in _expand(pattern, source):
+        if has_magic(each):
+            found |= dict.fromkeys(_matches(root, each))
+        elif filesystem.exists(name := (root / each).path):
+            found[name] = None
+        elif len(missing := [*missing, source if each == pattern else name]) > NAMED_MISSING:
+            break
+    if missing:
+        listed = ", ".join(missing[:NAMED_MISSING]) + " and more" * (len(missing) > NAMED_MISSING)
+        raise LatentsmithError(f"{listed} {'do' if missing[1:] else 'does'} not exist. Check the path.")
+    paths = [each.rstrip("/") for each in found if not names.is_clutter(posixpath.basename(each))]
     if not paths:
         raise LatentsmithError(f"Nothing matches {source}. Check the pattern.")
-    root = "/".join(takewhile(lambda part: not has_magic(part) and "{" not in part, path.split("/")[:-1]))
-    is_all_archives = all(names.has_suffix(p, names.TARS + names.TABLES) for p in paths)
-    return Selection(File(filesystem, root or "/"), paths, is_all_archives)
+    return Selection(root, paths, all(names.has_suffix(each, names.TARS + names.TABLES) for each in paths))
+
+
+def _split(filesystem: Any, path: str) -> tuple[File, str]:
+    """The folder that a pattern starts from, whose own name may have brackets or braces, and the pattern within it."""
+    parts = path.split("/")
+
+    def is_plain(index: int) -> bool:
+        return not re.search(r"[*?[{]", parts[index]) or filesystem.isdir("/".join(parts[: index + 1]))
+
+    count = len(list(takewhile(is_plain, range(len(parts) - 1))))
+    return File(filesystem, "/".join(parts[:count]) or "/"), "/".join(parts[count:])
+
+
+def _expand(pattern: str, source: str) -> Iterable[str]:
+    try:
+        if _count(pattern) > MAX_EXPANSION:
+            raise LatentsmithError(f"{source} stands for more than {MAX_EXPANSION:,} names. Give their folder instead.")
+        return braceexpand(pattern, escape=False)
+    except (ValueError, RecursionError):  # A brace that is never closed is just part of a name.
+        return [pattern]
+
+
+def _count(pattern: str) -> int:
+    """How many names the braces stand for. braceexpand holds every range in memory before it gives the first."""
+    groups = [[0, 1]]  # For each open brace: the names of its finished choices, and those of the current one.
+    for token in re.finditer(BRACE_TOKEN, pattern):
+        if token[1]:
+            groups[-1][1] *= abs(int(token[2]) - int(token[1])) // (int(token[3] or 1) or 1) + 1
+        elif token[4]:
+            groups[-1][1] *= abs(ord(token[5]) - ord(token[4])) + 1
+        elif token[0] == "{":
+            groups.append([0, 1])
+        elif len(groups) > 1 and token[0] == ",":
+            groups[-1] = [sum(groups[-1]), 1]
+        elif len(groups) > 1:
+            closed = groups.pop()
+            groups[-1][1] *= sum(closed)
+    return groups[0][1]
+
+
+def _matches(root: File, pattern: str) -> list[str]:
+    """Whatever their letter case, so that `*.jpg` finds a camera's `IMG_1.JPG`."""
+    parts = pattern.split("/")
+    plain = list(takewhile(lambda part: not has_magic(part), parts[:-1]))
+    folder, rest = posixpath.join(root.path, *plain), parts[len(plain) :]
+    if any("**" in part and part != "**" for part in rest):
+        raise LatentsmithError(f"In {pattern}, ** must stand alone between slashes, as in photos/**/*.jpg.")
+    wanted = re.compile(glob_translate(fold("/".join(rest))))
+    listed = root.filesystem.find(folder, maxdepth=None if "**" in rest else len(rest), withdirs=True)
+    within = ((path, path.removeprefix(folder).strip("/")) for path in sorted(listed))
+    return [path for path, name in within if name and wanted.match(fold(name))]
 
 
 def _ancestors(path: str) -> Iterator[str]:

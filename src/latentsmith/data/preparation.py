@@ -1,9 +1,12 @@
 """The settings that turn a dataset's files into samples, which caching and training share."""
 
 import os
+import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -14,6 +17,7 @@ from pydantic import (
     field_validator,
 )
 
+from latentsmith.data import names
 from latentsmith.errors import LatentsmithError, did_you_mean
 from latentsmith.runtime.text import well_formed
 
@@ -26,6 +30,23 @@ def _sides(value: Any) -> Any:
     """512, [512, 768] or "512,768"."""
     parts = [part for each in _listed(value) or () for part in (each.split(",") if isinstance(each, str) else [each])]
     return list(dict.fromkeys(map(str, parts))) or None
+
+
+def _extension(text: str) -> str:
+    extension = "." + text.strip().lower().removeprefix("*").removeprefix(".")
+    is_taken = names.has_suffix(extension, names.PICTURES + names.TABLES + names.TARS + names.CLUTTER_SUFFIXES)
+    if is_taken or not re.fullmatch(r"(\.[a-z0-9_-]+)+", extension):
+        raise ValueError("it should be the ending of a text file, such as .txt or .caption")
+    return extension
+
+
+def _lower(value: Any) -> Any:
+    return list(map(_lower, value)) if isinstance(value, list) else value.lower() if isinstance(value, str) else value
+
+
+def complaint(fault: Mapping[str, Any]) -> str:
+    """pydantic's message, worded to follow a setting's name and value."""
+    return str(fault["msg"]).replace("Input", "it").removeprefix("Value error, ")
 
 
 Location = Annotated[str, BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v)]
@@ -45,10 +66,12 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _true_is_not_a_number(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, bool) and "bool" not in str(cls.model_fields[str(info.field_name)].annotation):
+    def _as_typed(cls, value: Any, info: ValidationInfo) -> Any:
+        """A choice may be in any letter case, and true is not a number."""
+        kind = str(cls.model_fields[str(info.field_name)].annotation)
+        if isinstance(value, bool) and "bool" not in kind:
             raise ValueError("this setting is not a switch")
-        return value
+        return _lower(value) if "Literal" in kind else value
 
     @classmethod
     def given(cls, **keywords: Any) -> Self:
@@ -58,7 +81,7 @@ class Settings(BaseModel):
             key, fault = next((str(fault["loc"][0]), fault) for fault in error.errors())
             if key not in cls.model_fields:
                 raise LatentsmithError(f"Unknown setting {key!r}.{did_you_mean(key, cls.model_fields)}") from error
-            raise LatentsmithError(f"{key} = {keywords[key]!r}: {fault['msg'].replace('Input', 'it')}.") from error
+            raise LatentsmithError(f"{key} = {keywords[key]!r}: {complaint(fault)}.") from error
 
 
 class Preparation(Settings):
@@ -68,6 +91,8 @@ class Preparation(Settings):
     """Words to add to every caption, and the whole caption of a picture that has none."""
     default_caption: Text | None = None
     """The caption of a picture that has none."""
+    caption_extension: Annotated[str, AfterValidator(_extension)] | None = None
+    """Read only caption files with this ending. By default .txt, then .caption, then .json."""
     resolution: Sides = None
     """The side of the square bucket. With several, as 512,768, each picture is used at each. By default the model's."""
     square: bool = False

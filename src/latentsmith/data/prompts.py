@@ -1,6 +1,5 @@
 """Lists of captions or instructions with no pictures: text files, tables, or the captions of a dataset."""
 
-import json
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -11,10 +10,9 @@ from latentsmith.data.files import File, UnusableError, check_size
 from latentsmith.data.records import Skipped
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.runtime.files import PathLike, open_filesystem
-from latentsmith.runtime.text import decode_text, well_formed
+from latentsmith.runtime.text import well_formed
 
 COLUMNS = ("instruction", "language_instruction", "instructions", "task", "task_description", *captions.COLUMNS)
-MAX_JSON_BYTES = 10**9  # A .json list is read whole. Larger lists belong in .jsonl.
 
 
 def read_prompts(source: PathLike) -> Iterator[str | Skipped]:
@@ -34,31 +32,27 @@ def read_prompts(source: PathLike) -> Iterator[str | Skipped]:
                     yield _checked(value)
                 except UnusableError as error:
                     yield Skipped(f"{file.name} {where}", str(error))
-        except (UnusableError, ValueError) as error:
-            raise LatentsmithError(
-                f"{name} {error if isinstance(error, UnusableError) else f'cannot be read: {error}'}."
-            ) from error
+        except UnusableError as error:
+            raise LatentsmithError(f"{name} {error}.") from error
+        except UnicodeError as error:
+            raise LatentsmithError(f"{name} cannot be read: {error}.") from error
 
 
 def _values(file: File) -> Iterator[tuple[str, Any]]:
     if names.has_suffix(file.name, (".txt",)):
-        for number, line in enumerate(rows.lines(file), 1):
-            if text := captions.tidy(rows.recode(line)):
+        for number, line in rows.lines(file):
+            try:
+                text = captions.tidy(rows.recode(line))
+            except UnusableError as error:
+                raise UnusableError(f"line {number} {error}") from error
+            if text:
                 yield f"line {number}", text
-    elif names.has_suffix(file.name, (".json",)):
-        document = json.loads(decode_text(file.read(MAX_JSON_BYTES)))
-        if not isinstance(document, list):
-            raise UnusableError("should hold a list of strings, or of objects with a 'text' key")
-        yield from ((f"item {number}", value) for number, value in enumerate(document, 1))
-    else:
-        is_typed = names.has_suffix(file.name, (".csv", ".tsv"))
-        for where, row in rows.read_rows(file, {"caption": COLUMNS}):
-            yield (
-                where,
-                {key: captions.tidy(cell) or None for key, cell in row.items()}
-                if is_typed and isinstance(row, dict)
-                else row,
-            )
+        return
+    is_typed = names.has_suffix(file.name, (".csv", ".tsv"))
+    for where, row in rows.read_rows(file, {"caption": COLUMNS}):
+        if is_typed and isinstance(row, dict):
+            row = {key: captions.tidy(cell) or None for key, cell in row.items()}
+        yield where, row
 
 
 def _checked(value: Any) -> str:

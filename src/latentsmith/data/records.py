@@ -43,13 +43,14 @@ class Sample:
 
 @dataclass(frozen=True)
 class Uncaptioned:
-    """A picture that only a trigger word or a default caption can make into a sample."""
+    """A picture that needs a default caption, its kohya folder's `fallback` or a trigger to become a sample."""
 
     name: str
     reason: str
     blob: Blob
     repeats: int = 1
     references: tuple[Companion, ...] = ()
+    fallback: str | None = None
 
 
 @dataclass(frozen=True)

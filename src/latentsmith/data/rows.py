@@ -1,18 +1,18 @@
-"""The rows of CSV, JSON Lines and Parquet files, streamed."""
+"""The rows of CSV, JSON and Parquet files. All but whole JSON documents are streamed."""
 
-import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, islice
 from typing import Any
 
 from latentsmith.data import captions, names
+from latentsmith.data.delimited import Cell, cells_of, records
 from latentsmith.data.files import File, UnusableError
-from latentsmith.runtime.text import decode_text, unicode_encoding
+from latentsmith.runtime.text import FENCE, decode_text, unfenced, unicode_encoding
 
 PICTURE_COLUMNS = (
     *("file_name", "image", "image_path", "image_file", "image_name", "image_filename"),
@@ -24,13 +24,14 @@ REFERENCE_COLUMN = re.compile(
 )
 SEPARATORS = ",;\t|"
 HEADER_SEARCH = 50  # Lines of titles and notes that may stand above the header.
+HEADER_CHARACTERS = 10**5
+MAX_JSON_BYTES = 100 * 10**6  # A document is read whole. Larger tables belong in .jsonl.
 MAX_LINE = 32 * 10**6  # Far above the limit for a caption, which is checked by name.
 PARQUET_BATCH = 32  # Rows may hold whole pictures.
 
 Row = tuple[str, Any]  # Where it is, and its cells by column, or an `UnusableError` that says why it has none.
 Roles = Mapping[str, Sequence[str]]  # The columns that a table must have, each with the names that it may go by.
 DATASET: Roles = {"picture": PICTURE_COLUMNS, "caption": captions.COLUMNS}
-END = "\0the end\0"  # A line added after the last. If it turns up inside a cell, a quotation was still open.
 
 
 class NotADatasetError(UnusableError):
@@ -45,9 +46,9 @@ def read_rows(file: File, roles: Roles = DATASET) -> Iterator[Row]:
 
 def holds_pictures(file: File) -> bool:
     """Whether a table is a dataset with the pictures' bytes in it."""
-    import pyarrow.parquet
-
     if names.has_suffix(file.name, (".parquet",)):
+        import pyarrow.parquet
+
         with suppress(pyarrow.ArrowException, OSError), file.open() as stream:
             schema = pyarrow.parquet.read_schema(stream)
             return bool(_held_column(schema) and captions.find_column(schema.names, captions.COLUMNS))
@@ -76,15 +77,19 @@ def _needed_columns(header: list[str], roles: Roles) -> list[str]:
     return needed
 
 
-def lines(file: File) -> Iterator[str]:
+def lines(file: File) -> Iterator[tuple[int, str]]:
+    """Each line with its number, but for a code fence around them all."""
     with file.open() as stream:
         encoding = unicode_encoding(stream.read(1024))
         stream.seek(0)
-        text = io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="")
+        text, is_fenced = io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline=""), False
         for number, line in enumerate(iter(lambda: text.readline(MAX_LINE), ""), 1):
             if len(line) == MAX_LINE:
                 raise UnusableError(f"has a line over {MAX_LINE // 10**6} MB, line {number}")
-            yield line
+            if (number == 1 or is_fenced) and FENCE.match(line):
+                is_fenced = True
+            else:
+                yield number, line
 
 
 def recode(text: str) -> str:
@@ -98,21 +103,46 @@ def recode(text: str) -> str:
 
 
 def _json_rows(file: File, roles: Roles) -> Iterator[Row]:
-    rows = _json_objects(file)
-    head = list(islice(rows, HEADER_SEARCH))  # Any one row may lack a key, but some early row must have each.
-    if not any(isinstance(row, str) for _, row in head):  # A list of prompts may be bare strings.
-        _needed_columns(list({key: None for _, row in head if isinstance(row, dict) for key in row}), roles)
+    rows = _json_document(file) if names.has_suffix(file.name, (".json",)) else _json_lines(file)
+    head, keys = [], dict[str, None]()
+    for where, row in islice(rows, HEADER_SEARCH):  # Any one row may lack a key, but some early row must have each.
+        head.append((where, row))
+        keys |= dict.fromkeys(row if isinstance(row, dict) else ())
+        is_bare_prompt = isinstance(row, str) and "picture" not in roles
+        if is_bare_prompt or _roles_met(list(keys), roles) == len(roles):
+            break
+    else:
+        _needed_columns(list(keys), roles)
     yield from chain(head, rows)
 
 
-def _json_objects(file: File) -> Iterator[Row]:
-    for number, line in enumerate(lines(file), 1):
-        if not line.strip():
-            continue
-        if number == 1 and line.lstrip().startswith("["):
-            raise NotADatasetError("is one JSON list, but should have one JSON object on each line")
+def _json_document(file: File) -> Iterator[Row]:
+    """A list of rows, or each picture's caption or row under the picture's name."""
+    try:
+        document = json.loads(unfenced(decode_text(file.read(MAX_JSON_BYTES))))
+    except json.JSONDecodeError as error:
+        raise UnusableError(f"is not valid JSON: {error.msg}, on line {error.lineno}") from error
+    except RecursionError as error:
+        raise UnusableError("is nested too deeply") from error
+    except ValueError as error:
+        raise UnusableError(str(error)) from error
+    if isinstance(document, dict) and (
+        any(names.has_suffix(key, names.PICTURES) for key in document)
+        or all(isinstance(row, dict) for row in document.values())
+    ):
+        document = [{"file_name": k} | (row if isinstance(row, dict) else {"text": row}) for k, row in document.items()]
+    if not isinstance(document, list):
+        raise NotADatasetError("holds neither a list nor captions under pictures' names")
+    yield from ((f"item {number}", row) for number, row in enumerate(document, 1))
+
+
+def _json_lines(file: File) -> Iterator[Row]:
+    for index, (number, line) in enumerate(numbered for numbered in lines(file) if numbered[1].strip()):
+        if index == 0 and line.lstrip().startswith("["):
+            yield from _json_document(file)
+            return
         try:
-            row = json.loads(recode(line).lstrip("\ufeff"))
+            row = json.loads(recode(line).lstrip("\ufeff").rstrip().removesuffix(","))
             if not isinstance(row, dict | str):
                 raise UnusableError("is not a JSON object")
         except UnusableError as error:
@@ -122,60 +152,64 @@ def _json_objects(file: File) -> Iterator[Row]:
         yield f"line {number}", row
 
 
-def _find_header(head: list[str], roles: Roles) -> tuple[int, str, list[str]]:
-    """The first line that names the needed columns under some separator: its index, the separator and the names."""
-    tries = [
-        (index, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
-        for index, line in enumerate(head)
-        for separator in SEPARATORS
-    ]
+def _roles_met(columns: list[str], roles: Roles) -> int:
+    return sum(captions.find_column(columns, wanted) is not None for wanted in roles.values())
 
-    def likeness(attempt: tuple[int, str, list[str]]) -> tuple[int, bool]:
-        found = sum(captions.find_column(attempt[2], wanted) is not None for wanted in roles.values())
-        return found, len(attempt[2]) > 1
 
-    return max(tries, key=likeness, default=(0, ",", []))
+def _filled(cells: list[Cell]) -> list[Cell]:
+    """Without the blank cells at the end."""
+    return cells[: next((count for count in range(len(cells), 0, -1) if cells[count - 1].text.strip()), 0)]
+
+
+def _find_header(head: list[str], roles: Roles) -> tuple[int, str]:
+    """The first line that names the needed columns under some separator: its index, and the separator."""
+
+    def likeness(index: int, separator: str) -> tuple[int, bool]:
+        cells = _filled(cells_of(head[index][:HEADER_CHARACTERS], separator))
+        return _roles_met([cell.text for cell in cells], roles), len(cells) > 1
+
+    tries = {(index, mark): likeness(index, mark) for index in range(len(head)) for mark in SEPARATORS}
+    complete = [index for (index, _), (met, _) in tries.items() if met == len(roles)]
+    if complete:
+        # "Prompts" alone is a title above `id,prompt`, but a header above `sign, text, night`.
+        first = complete[0]
+        following = next((index for index in range(first + 1, len(head)) if head[index].strip()), first)
+        near = {first} if ", " in head[following] else {first, following}
+        tries = {key: value for key, value in tries.items() if key[0] in near}
+    return max(tries, key=tries.__getitem__, default=(0, ","))
 
 
 def _csv_rows(file: File, roles: Roles) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    rest = lines(file)
-    head = list(islice(rest, HEADER_SEARCH))
-    index, separator, header = _find_header(head, roles)
-    while header and not header[-1].strip():
-        header.pop()
-    caption_column = _needed_columns(header, roles)[-1]
-    suffixes, mark = "|".join(map(re.escape, names.PICTURES)), re.escape(separator)
-    swallowed_row = re.compile(rf"[\r\n](?=[^\r\n]*{mark})[^\r\n]*(?:{suffixes})(?:{mark}|[\r\n]|$)", re.IGNORECASE)
-    # Spaces are kept, because a caption that was typed without quotes is put together again below.
-    reader = csv.reader(map(_unpadded(mark), chain(head[index + 1 :], rest, [END])), delimiter=separator)
-    number = index + 2
-    for cells in reader:
-        where, number = f"line {number}", index + 2 + reader.line_num
-        if cells == [END]:
-            return
-        if any(END in cell or swallowed_row.search(cell) for cell in cells):
-            raise UnusableError(f"has a quotation mark that is never closed, on {where}")
-        while cells and not cells[-1].strip():
-            cells.pop()
-        if not cells or [cell.strip() for cell in cells] == [name.strip() for name in header]:
+    rest, head = lines(file), []
+    for numbered in islice(rest, HEADER_SEARCH):
+        head.append(numbered)
+        if len(numbered[1]) > HEADER_CHARACTERS:
+            break
+    index, separator = _find_header([line for _, line in head], roles)
+    header = [cell.text.strip() for cell in cells_of(head[index][1], separator)] if head else []
+    named = list(filter(None, header))
+    caption = header.index(_needed_columns(named, roles)[-1])
+    for number, cells in records(chain(head[index + 1 :], rest), separator):
+        if list(filter(None, (cell.text.strip() for cell in cells))) in ([], named):
             continue
-        if len(cells) > len(header):
-            if header[-1] != caption_column:
-                yield where, UnusableError(f"has more cells than the header; put its caption in quotes ({cells[0]})")
-                continue
-            cells[len(header) - 1 :] = [separator.join(cells[len(header) - 1 :])]
         try:
-            padded = [*map(recode, cells), *[""] * len(header)]
-            yield where, dict(reversed(list(zip(header, padded, strict=False))))
+            texts = [*map(recode, _aligned(cells, header, caption, separator)), *[""] * len(header)]
+            yield f"line {number}", dict(reversed(list(zip(header, texts, strict=False))))
         except UnusableError as error:
-            yield where, error
+            yield f"line {number}", error
 
 
-def _unpadded(mark: str) -> Callable[[str], str]:
-    """Drop the spaces between a separator and an opening quote, which the csv module would take for text."""
-    pattern = re.compile(rf'^([^"]*?{mark}) +(?="[^"]*"\s*(?:{mark}|$))')
-    return lambda line: pattern.sub(r"\1", line) if ' "' in line else line
+def _aligned(cells: list[Cell], header: list[str], caption: int, separator: str) -> list[str]:
+    """A row's texts. A last caption that was typed with separators and without quotes is put together again."""
+    filled = _filled(cells)
+    own, after = [*filled[caption : caption + 2], *[Cell("", "", False)] * 2][:2]
+    runs_on = after.typed.startswith(" ") and not own.typed.startswith(" ") and not own.is_quoted
+    is_last = not any(header[caption + 1 :]) and separator != "\t" and not own.is_quoted
+    if is_last and (runs_on or len(filled) > len(header)):
+        return [*(cell.text for cell in filled[:caption]), separator.join(cell.typed for cell in filled[caption:])]
+    if len(cells if runs_on else filled) > len(header):
+        raise UnusableError(f"has more cells than the header; put its caption in quotes ({cells[0].text[:80]})")
+    return [cell.text for cell in filled]
 
 
 def _parquet_rows(file: File, roles: Roles) -> Iterator[Row]:
@@ -190,8 +224,19 @@ def _parquet_rows(file: File, roles: Roles) -> Iterator[Row]:
             if "picture" in needed:  # Pictures that are held come before a column that says what they were called.
                 needed["picture"] = _held_column(schema) or needed["picture"]
             columns = [*needed.values(), *(reference_columns(tuple(schema.names)) if "picture" in needed else ())]
+            _check_text_size(table.metadata, needed["caption"])
             batches = table.iter_batches(PARQUET_BATCH, columns=columns, use_threads=False)
             for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
                 yield f"row {number}", row
+        except MemoryError as error:
+            raise UnusableError("has rows that are too large for this machine's memory") from error
         except pyarrow.ArrowException as error:
             raise UnusableError(f"is truncated or is not Parquet ({error})") from error
+
+
+def _check_text_size(metadata: Any, column: str) -> None:
+    """A page is unpacked whole, and only the size of each group of rows is known beforehand."""
+    leaves = [n for n in range(metadata.num_columns) if metadata.schema.column(n).path.partition(".")[0] == column]
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        if sum(group.column(leaf).total_uncompressed_size for leaf in leaves) > MAX_LINE * max(group.num_rows, 1):
+            raise UnusableError(f"has rows with over {MAX_LINE // 10**6} MB of text")

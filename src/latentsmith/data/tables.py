@@ -1,11 +1,11 @@
 """Tables whose rows name or hold a picture, and give its caption."""
 
-import csv
 import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from latentsmith.data import captions, names
@@ -14,6 +14,7 @@ from latentsmith.data.records import Companion, Damaged, Record, Sample, Skipped
 from latentsmith.data.rows import PICTURE_COLUMNS, NotADatasetError, read_rows, reference_columns
 
 ABSOLUTE = r"/|[A-Za-z]:/"
+MAX_PATH = 4096  # Linux's limit.
 
 
 def _unwrapped(cell: Any) -> Any:
@@ -46,14 +47,13 @@ class Table:
             raise
         except UnusableError as error:
             yield Row(Damaged(self._name, str(error)))
-        except (OSError, UnicodeError, csv.Error) as error:
+        except (OSError, UnicodeError) as error:
             yield Row(Damaged(self._name, f"cannot be read: {error}"))
 
-    def has_sidecar(self, picture: File) -> bool:
+    def has_sidecar(self, picture: File, extension: str | None) -> bool:
         """Whether a picture under this table's folder has a caption file."""
-        wanted = (
-            fold(stem + suffix) for stem in (picture.name, names.stem(picture.name)) for suffix in names.CAPTIONS[:2]
-        )
+        suffixes = [extension] if extension else names.CAPTIONS[:2]
+        wanted = (fold(stem + suffix) for stem in (picture.name, names.stem(picture.name)) for suffix in suffixes)
         is_below = picture.path.startswith(self._file.parent.path + "/")
         return is_below and not self._listing(picture.parent.path).keys().isdisjoint(wanted)
 
@@ -65,6 +65,8 @@ class Table:
             blob = self._held(value, where)
         elif value is None or not (listed := str(value).strip()):
             return Row(Skipped(name, "names no picture"))
+        elif len(listed) > MAX_PATH:
+            return Row(Skipped(name, "has no file's name in its picture column"))
         elif "://" in listed:
             return Row(Skipped(listed, f"is an address ({name}); download the pictures first"))
         else:
@@ -108,7 +110,7 @@ class Table:
 
     def _find(self, relative: str) -> File | None:
         """The file as listed, or as another system spells it, or without its extension."""
-        if "\0" in relative:
+        if "\0" in relative or len(relative) > MAX_PATH:
             return None
         folder = self._file.parent
         absolute = re.match(ABSOLUTE, relative)
@@ -117,7 +119,9 @@ class Table:
             return exact
         parts = relative.split("/")
         # An absolute path may be from the machine that the table was written on: try ever shorter tails of it.
-        for start in range(1, len(parts)) if absolute else [0]:
+        # A relative one may start above the table, as `data/cats/a.jpg` does in `data/cats/metadata.csv`.
+        above = (n for n in range(1, len(parts)) if f"/{folder.path}".endswith("/" + "/".join(parts[:n])))
+        for start in range(1, len(parts)) if absolute else chain([0], above):
             found: File | None = folder
             for part in parts[start:]:
                 match = found and self._listing(found.path).get(fold(part))

@@ -20,8 +20,10 @@ from latentsmith.runtime.scratch import scratch_database
 from latentsmith.runtime.text import well_formed
 
 DECOMPRESSORS: dict[bytes, Any] = {rb"\x1f\x8b": gzip.open, rb"BZh.1AY&SY": bz2.open, rb"\xfd7zXZ": lzma.open}
-BROKEN = (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError)
+BROKEN = (tarfile.TarError, EOFError, OSError, zlib.error, lzma.LZMAError, RecursionError)
 MAX_PADDING = 2**20  # More zeros than this are not padding, but a download that was never filled in.
+MAX_HEADER = 10**6  # Of a long name or of extended attributes, which tarfile reads whole.
+LONG_HEADERS = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, b"x", b"g", b"X")  # The last three are pax's.
 FIELD = r"[^.]*(\.(image|img|rgb|caption|text|prompt))?\.\w+"  # WebDataset's `0001.image.jpg`, `0001.caption.txt`.
 MAX_STRAY_BYTES = 900 * 10**6  # SQLite holds no value over a gigabyte.
 
@@ -50,28 +52,33 @@ class _StrictHeader(tarfile.TarInfo):
         archive.zeros = 0
         return header
 
+    def _proc_member(self, archive: Any) -> Any:
+        """tarfile's hook for subclasses, between a header and what follows it."""
+        if self.type in LONG_HEADERS and self.size > MAX_HEADER:
+            raise tarfile.ReadError(f"a header of over {MAX_HEADER // 10**6} MB")
+        return super()._proc_member(archive)  # type: ignore[misc]
 
-def read_tar(file: File, name: str) -> Iterator[Record]:
+
+def read_tar(file: File, name: str, extension: str | None) -> Iterator[Record]:
     """Neighbours are paired as they pass. Members whose partner is elsewhere wait on disk until the end."""
     schema = "CREATE TABLE strays (family, name, size, place, data); CREATE INDEX by_family ON strays (family)"
     damage: list[Damaged] = []
     with closing(scratch_database(schema)) as strays:
-        for _, neighbours in groupby(_members(file, name, damage), lambda member: _key(member[0])):
-            members = list(neighbours)
-            records, orphans = _pair(members)
+        for members in _neighbours(_members(file, name, extension, damage)):
+            records, orphans = _pair(members, extension)
             too_large = any(len(blob.data) > MAX_STRAY_BYTES for _, blob in members)
             if too_large or not (orphans or any(isinstance(record, Uncaptioned) for record in records)):
                 yield from records
             else:
                 rows = [(_family(member), member, b.size, b.version[0], b.data) for member, b in members]
                 strays.executemany("INSERT INTO strays VALUES (?, ?, ?, ?, ?)", rows)
-        yield from _pair_strays(strays, file.version[1])
+        yield from _pair_strays(strays, file.version[1], extension)
     yield from damage
 
 
-def _members(file: File, name: str, damage: list[Damaged]) -> Iterator[Member]:
+def _members(file: File, name: str, extension: str | None, damage: list[Damaged]) -> Iterator[Member]:
     path, stamp = file.version
-    last = "its start"
+    last, endings = "its start", names.caption_suffixes(extension)
     try:
         with file.open() as raw:
             stream = _decompressed(raw)
@@ -83,8 +90,8 @@ def _members(file: File, name: str, damage: list[Damaged]) -> Iterator[Member]:
                     last = well_formed(posixpath.normpath(info.name).lstrip("/"))
                     if info.isdir() or any(names.is_clutter(part) for part in last.split("/") if part != ".."):
                         continue
-                    wanted = names.has_suffix(last, names.PICTURES + names.CAPTIONS) and info.isfile()
-                    limit = captions.MAX_BYTES if names.has_suffix(last, names.CAPTIONS) else images.MAX_BYTES
+                    wanted = names.has_suffix(last, names.PICTURES + endings) and info.isfile()
+                    limit = captions.MAX_BYTES if names.has_suffix(last, endings) else images.MAX_BYTES
                     content = archive.extractfile(info) if wanted and info.size <= limit else None
                     place = well_formed(f"{path}@{info.offset}")
                     held = Held(content.read() if content else b"", info.size, (place, stamp))
@@ -99,6 +106,18 @@ def _decompressed(raw: IO[bytes]) -> IO[bytes]:
     return next((opener(raw) for magic, opener in DECOMPRESSORS.items() if re.match(magic, head)), raw)
 
 
+def _neighbours(members: Iterator[Member]) -> Iterator[list[Member]]:
+    """The members of each sample. A name that comes again begins another, since some writers repeat their keys."""
+    for _, run in groupby(members, lambda member: _key(member[0])):
+        group: dict[str, Held] = {}
+        for name, blob in run:
+            if name in group:
+                yield list(group.items())
+                group = {}
+            group[name] = blob
+        yield list(group.items())
+
+
 def _key(name: str) -> str:
     """What `a.b.jpg`, `a.b.txt` and `a.b.jpg.txt` share, and `a.c.jpg` does not."""
     key = names.stem(name)
@@ -111,23 +130,26 @@ def _family(name: str) -> str:
     return fold(f"{folder}/{file.partition('.')[0]}")
 
 
-def _pair(members: list[Member]) -> tuple[list[Record], list[str]]:
+def _kohya(name: str) -> tuple[int, str] | None:
+    return names.kohya_folder(posixpath.basename(posixpath.dirname(name)))
+
+
+def _pair(members: list[Member], extension: str | None) -> tuple[list[Record], list[str]]:
     """The records of some members, and the names of the captions that no picture claimed."""
     blobs = dict(members)
     pictures = [member for member in members if names.has_suffix(member[0], names.PICTURES)]
-    sidecars = names.Sidecars(blobs)
+    sidecars = names.Sidecars(blobs, extension)
     records: list[Record] = []
     for name, blob in pictures:
-        kohya = names.kohya_folder(posixpath.basename(posixpath.dirname(name)))
         found = [(file, blobs[file]) for file in sidecars.claim(name)]
-        records.append(captions.with_sidecars(name, blob, found, kohya if found else None))
+        records.append(captions.with_sidecars(name, blob, found, _kohya(name), extension))
     if not pictures:  # Beside a picture, other members are that sample's extra fields.
-        others = (name for name in blobs if not names.has_suffix(name, names.CAPTIONS))
-        records += [Skipped(name, "is not a picture or a caption") for name in others]
+        others = (name for name in blobs if not names.has_suffix(name, names.caption_suffixes(extension)))
+        records += [Skipped(name, names.why_not_read(name, "is not a picture or a caption")) for name in others]
     return records, sorted(sidecars.unclaimed)
 
 
-def _pair_strays(strays: sqlite3.Connection, stamp: str | None) -> Iterator[Record]:
+def _pair_strays(strays: sqlite3.Connection, stamp: str | None, extension: str | None) -> Iterator[Record]:
     def fetch(row: int) -> Held:
         data, size, place = strays.execute("SELECT data, size, place FROM strays WHERE rowid = ?", (row,)).fetchone()
         return Held(data, size, (place, stamp))
@@ -136,14 +158,13 @@ def _pair_strays(strays: sqlite3.Connection, stamp: str | None) -> Iterator[Reco
         members = sorted((name, row) for _, name, row in rows)
         rows_by_name = dict(members)
         pictures = [member for member in members if names.has_suffix(member[0], names.PICTURES)]
-        sidecars = names.Sidecars(rows_by_name)
+        sidecars = names.Sidecars(rows_by_name, extension)
         for name, row in pictures:
             found = sidecars.claim(name)
             if not found and len(pictures) == 1 and re.fullmatch(FIELD, posixpath.basename(name)):
-                found = sorted(
-                    (f for f in sidecars.unclaimed if re.fullmatch(FIELD, posixpath.basename(f))), reverse=True
-                )
-                sidecars.unclaimed.difference_update(found)
-            kohya = names.kohya_folder(posixpath.basename(posixpath.dirname(name)))
-            yield captions.with_sidecars(name, fetch(row), ((f, fetch(rows_by_name[f])) for f in found), kohya)
-        yield from (Skipped(name, "is a caption with no picture") for name in sorted(sidecars.unclaimed))
+                fields = {file for file in sidecars.unclaimed if re.fullmatch(FIELD, posixpath.basename(file))}
+                found = sorted((file for file in fields if names.has_suffix(file, sidecars.wanted)), reverse=True)
+                sidecars.unclaimed -= fields if found else set()
+            files = ((file, fetch(rows_by_name[file])) for file in found)
+            yield captions.with_sidecars(name, fetch(row), files, _kohya(name), extension)
+        yield from (Skipped(*left) for left in sidecars.left_over())

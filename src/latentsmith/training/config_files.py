@@ -8,6 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from latentsmith.data.paths import refuse_foreign_drive, respelled
+from latentsmith.data.preparation import complaint
 from latentsmith.errors import LatentsmithError, did_you_mean
 from latentsmith.runtime.files import PathLike, is_url
 from latentsmith.runtime.progress import note
@@ -31,7 +33,8 @@ PATHS_OR_NAMES = ("model", "vae", "text_encoder")  # These may be aliases or Hub
 BESIDE_SOURCE = ("references", "masks")
 TABLES: dict[str, type[BaseModel]] = {"datasets": DatasetSettings, "previews": PreviewSettings}
 PREVIEW_FLAGS = {"preview_steps": "steps", "preview_reference": "references"}
-KOHYA_ARGUMENTS = ("pretrained_model_name_or_path", "network_module", "train_data_dir", "dataset_config")
+OUTPUTS = ("out", "store")
+NAMED_FAULTS = 10
 
 
 def gather_settings(
@@ -46,16 +49,18 @@ def gather_settings(
     if config is not None:
         path = Path(config).expanduser()
         document = read_document(path)
+        kohya.refuse_arguments(path, document)
         if (translated := _translate(path, document, flags)) is None:
-            from_file = _own_settings(path, document)
+            from_file = _own_settings(path, document, flags)
         else:
             from_file = translated
             flags.pop("source", None)  # It has taken a dataset's place.
     try:
         settings = TrainSettings(**_override(from_file, flags))
     except ValidationError as error:
-        faults = [_describe(fault, "" if fault["loc"][0] in flags else f" in {config}") for fault in error.errors()]
-        raise LatentsmithError(" ".join(faults)) from error
+        faults = error.errors()[:NAMED_FAULTS]
+        said = (_describe(fault, "" if fault["loc"][0] in flags else f" in {config}") for fault in faults)
+        raise LatentsmithError(" ".join(said)) from error
     _check_complete(settings, needs)
     return settings
 
@@ -135,7 +140,7 @@ def _describe(fault: Mapping[str, Any], where: str) -> str:
     if fault["type"] == "missing":
         return f"{key} is missing{where}."
     if fault["type"] != "extra_forbidden":
-        return f"{key} = {reprlib.repr(fault['input'])}{where}: {fault['msg'].replace('Input', 'it')}."
+        return f"{key} = {reprlib.repr(fault['input'])}{where}: {complaint(fault)}."
     if is_nested and key in TrainSettings.model_fields:
         return f"{key}{where} is a setting of the whole run. Move it to the top, above the first table."
     if isinstance(fault["input"], dict) and not is_nested:
@@ -143,17 +148,13 @@ def _describe(fault: Mapping[str, Any], where: str) -> str:
     return f"Unknown setting {key!r}{where}.{did_you_mean(key, fields)}"
 
 
-def _own_settings(path: Path, document: Keys) -> dict[str, Any]:
-    sections = [document, *(value for value in document.values() if isinstance(value, dict))]
-    if any(key in section for section in sections for key in KOHYA_ARGUMENTS):
-        raise LatentsmithError(
-            f"{path} holds kohya's training arguments. Give its dataset file, the one with [[datasets.subsets]], "
-            "and the rest as flags."
-        )
+def _own_settings(path: Path, document: Keys, flags: Mapping[str, Any]) -> dict[str, Any]:
     if "format" in document and path.name == "config.toml":  # A run's own record, which goes on with that run.
         document.setdefault("out", ".")
     if str(document.pop("format", FORMAT)) != str(FORMAT):
         raise LatentsmithError(f"{path} was written by a newer latentsmith. Upgrade to read it.")
+    for key in flags.keys() & {*PATHS, *PATHS_OR_NAMES}:  # The file's may be another machine's.
+        document.pop(key, None)
     settings = _own_table(path, document)
     for name in TABLES.keys() & settings.keys():
         if not isinstance(settings[name], list) or not all(isinstance(table, Keys) for table in settings[name]):
@@ -176,5 +177,9 @@ def _beside(file: Path, key: str, value: Any) -> Any:
         return [_beside(file, key, each) for each in value]
     if not isinstance(value, str) or not value or is_url(value):
         return value
+    refuse_foreign_drive(value, f", the {key} in {file},")
     path = os.path.join(file.parent, os.path.expanduser(value))
+    if not os.path.exists(path):
+        path = os.path.join(file.parent, os.path.expanduser(value.replace("\\", os.sep)))
+    path = respelled(path) if key in PATHS and key not in OUTPUTS else path
     return value if key in PATHS_OR_NAMES and not os.path.exists(path) else path

@@ -15,10 +15,10 @@ from typing import Any
 import yaml
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
-from latentsmith.runtime.text import decode_text
+from latentsmith.runtime.text import decode_text, unfenced
 
 MAX_FILE_BYTES = 10**6
-MAX_VALUES = 20_000  # In YAML, where a few aliases can stand for billions.
+MAX_VALUES = 20_000  # With keys. In YAML, a few aliases can stand for billions.
 MAX_DEPTH = 20
 TAB_WIDTHS = (2, 4, 8)
 YAML_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "seq", "map")}
@@ -49,6 +49,8 @@ def read_document(path: Path) -> Keys:
     try:
         text = _as_typed(decode_text(data))
         document = {"toml": _toml, "json": _json, "yaml": _yaml}[_language(path, text)](text)
+        if _size(document) > MAX_VALUES:
+            raise ValueError(f"holds over {MAX_VALUES:,} values, which no settings file does")
     except RecursionError as error:
         raise LatentsmithError(f"{path} is nested more than {MAX_DEPTH} deep, which no settings file is.") from error
     except ValueError as error:
@@ -60,9 +62,7 @@ def read_document(path: Path) -> Keys:
 
 def _as_typed(text: str) -> str:
     """Undo what editors and web pages add: line endings, a code fence, and no-break spaces around keys."""
-    text = re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a")
-    if text.lstrip().startswith("```"):
-        text = re.sub(r"^```\w* *$", "", text, flags=re.MULTILINE)
+    text = unfenced(re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a"))
     key = r'^[ \t\xa0-]*+(?:[\w"-]++[ \xa0]*+[:=][ \xa0]*+)?'
     return re.sub(key, lambda match: match[0].replace("\xa0", " "), text, flags=re.MULTILINE)
 
@@ -86,7 +86,8 @@ def _tidy(value: Any, depth: int = 0) -> Any:
 
 
 def _toml(text: str) -> Any:
-    if re.search(rf"^[ \t\[]*(?:[\w-]+\.){{{MAX_DEPTH}}}", text, re.MULTILINE):  # These take quadratic time to parse.
+    dotted = r"""(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+"""  # Long dotted keys take quadratic time to parse.
+    if re.search(rf"(?:^|[{{,])[ \t\[]*+(?:{dotted}){{{MAX_DEPTH}}}", text, re.MULTILINE):
         raise RecursionError
     try:
         return _tidy(tomllib.loads(text))
@@ -191,9 +192,16 @@ class _YamlBuilder:
         return value
 
 
+def _inner(value: Any) -> Iterable[Any]:
+    return value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+
+
 def _height(value: Any) -> int:
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-    return max((1 + _height(each) for each in inner), default=0)
+    return max((1 + _height(each) for each in _inner(value)), default=0)
+
+
+def _size(value: Any) -> int:
+    return 1 + (len(value) if isinstance(value, dict) else 0) + sum(map(_size, _inner(value)))
 
 
 def _merged(pairs: list[tuple[Any, Any]], line: int) -> Keys:

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
+from latentsmith.data.paths import is_foreign_drive
 from latentsmith.training.documents import Keys
 from latentsmith.training.foreign import ai_toolkit_keys as keys
 from latentsmith.training.foreign.ai_toolkit_data import read_datasets, read_previews
 from latentsmith.training.foreign.ai_toolkit_train import in_updates, read_dtype, read_train
 from latentsmith.training.foreign.devices import choose_device
-from latentsmith.training.foreign.tables import Reading, Table, is_foreign_drive
+from latentsmith.training.foreign.tables import Reading, Table
 
 TRAINERS = ("sd_trainer", "diffusion_trainer", "ui_trainer")
 OTHER_GOALS = ("adapter", "embedding", "decorator", "slider", "do_lorm")

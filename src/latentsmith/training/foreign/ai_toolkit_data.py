@@ -3,7 +3,6 @@
 import re
 from typing import Any
 
-from latentsmith.data import names
 from latentsmith.training.documents import Keys
 from latentsmith.training.foreign import ai_toolkit_keys as keys
 from latentsmith.training.foreign import folders
@@ -51,10 +50,10 @@ def _dataset(table: Table, source: Any, train: Table) -> dict[str, Any]:
         table.decline_unless("folder_path", table.word(key), "dataset_path comes first")
     if not (source := source or table.location(key)):
         raise table.error(key, "is missing. It names the folder of pictures.")
-    if names.has_suffix(str(source), (".json",)):
-        raise table.error(key, "is a JSON list of captions. Give a folder, or a .jsonl or .csv table.")
     survey = Survey.of(source)
-    folders.check_caption_suffix(table, "caption_type" if "caption_type" in table else "caption_ext", "txt", survey)
+    ending = folders.caption_extension(
+        table, "caption_type" if "caption_type" in table else "caption_ext", "txt", survey
+    )
     table.accept("caption_type")
     _check_text_caching(table)
     batch_size = table.whole("batch_size", None, least=1)
@@ -79,7 +78,8 @@ def _dataset(table: Table, source: Any, train: Table) -> dict[str, Any]:
         "is_regularisation": is_regularisation,
         "weight": table.number("loss_multiplier", 1.0) * (train.number("reg_weight", 1.0) if is_regularisation else 1),
         "trigger": None if is_regularisation else table.text("trigger_word"),
-        "default_caption": table.text("default_caption") or folders.empty_caption(survey, is_regularisation),
+        "default_caption": table.text("default_caption") or folders.empty_caption(survey, ending, is_regularisation),
+        "caption_extension": ending,
         "resolution": table.sides("resolution") or [512],
         "square": table.switch("square_crop") | (not table.switch("buckets", True)),
         "flip": table.switch("flip_x"),

@@ -37,9 +37,9 @@ class Survey:
     def has_nested_pictures(self) -> bool:
         return any(os.path.dirname(file) for file in self.having(*names.PICTURES))
 
-    def has_long_captions(self) -> bool:
+    def has_long_captions(self, extension: str | None) -> bool:
         """Whether a caption has several lines."""
-        for file in self.having(".txt", ".caption")[:SURVEYED_CAPTIONS]:
+        for file in self.having(*[extension] if extension else names.CAPTIONS[:2])[:SURVEYED_CAPTIONS]:
             with suppress(OSError, ValueError):
                 path = Path(self.root, file)
                 is_small = path.is_file() and path.stat().st_size <= CAPTION_HEAD
@@ -54,19 +54,16 @@ def _walk(root: str) -> Iterator[str]:
         yield from (os.path.relpath(os.path.join(folder, name), root) for name in files if not name.startswith("."))
 
 
-def check_caption_suffix(table: Table, key: str, default: str, survey: Survey) -> None:
-    """List a choice of caption files if we would read others."""
-    suffix = "." + table.word(key, default).rpartition(".")[2]
-    order = ", then ".join(names.CAPTIONS)
-    if suffix not in names.CAPTIONS:
-        table.decline(key, f"captions are read from {order}; rename the {suffix} files")
-    elif survey.having(*names.CAPTIONS[: names.CAPTIONS.index(suffix)]):
-        table.decline(key, f"captions are read from {order}, so other files come before the {suffix} ones")
+def caption_extension(table: Table, key: str, default: str, survey: Survey) -> str | None:
+    """The ending that the file names. Without one, kohya's command line may have, so any will do if need be."""
+    suffix = "." + table.word(key, default).removeprefix(".")
+    given = table.reading.flags.get("caption_extension")
+    return "." + given.removeprefix(".") if given else suffix if key in table or survey.having(suffix) else None
 
 
-def empty_caption(survey: Survey, is_regularisation: bool) -> str | None:
+def empty_caption(survey: Survey, extension: str | None, is_regularisation: bool) -> str | None:
     """The others train on a picture without a caption as on an empty one. A whole folder of them is a mistake."""
-    return "" if is_regularisation or survey.having(*names.CAPTIONS) else None
+    return "" if is_regularisation or survey.having(*[extension] if extension else names.CAPTIONS) else None
 
 
 def shuffles(table: Table, key: str) -> int:

@@ -1,14 +1,18 @@
 """The dataset files of kohya's sd-scripts and musubi-tuner. They describe pictures; flags give the rest."""
 
 import math
+import shlex
 from collections.abc import Mapping
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from latentsmith.data import names
+from latentsmith.errors import LatentsmithError
 from latentsmith.training.documents import Keys
 from latentsmith.training.foreign import folders
 from latentsmith.training.foreign.folders import Survey
-from latentsmith.training.foreign.tables import ALWAYS, Reading, Table, Unsupported
+from latentsmith.training.foreign.tables import ALWAYS, Reading, Table, Unsupported, same
 
 MUSUBI_SOURCES = ("image_directory", "image_jsonl_file", "video_directory", "video_jsonl_file")
 MUSUBI_RESOLUTION = [960, 544]
@@ -42,6 +46,34 @@ UNSUPPORTED: Unsupported = {
     },
     "nothing here reads it": {"custom_attributes": None, "debug_dataset": None},
 }
+ARGUMENT_SIGNS = ("pretrained_model_name_or_path", "network_module", "train_data_dir", "dataset_config")
+ARGUMENT_FLAGS = {
+    "dataset_config": "--config",
+    "reg_data_dir": "--regularisation",
+    "pretrained_model_name_or_path": "--model",
+    "network_dim": "--rank",
+    "network_alpha": "--alpha",
+    "learning_rate": "--lr",
+    "unet_lr": "--lr",
+    "max_train_steps": "--steps",
+    "train_batch_size": "--batch-size",
+    "caption_extension": "--caption-extension",
+}
+
+
+def refuse_arguments(path: Path, document: Keys) -> None:
+    """kohya's training arguments, as its GUI saves them too, are not read. Say what to run in their place."""
+    sections = [document, *(value for value in document.values() if isinstance(value, dict))]
+    if not any(key in section for section in sections for key in ARGUMENT_SIGNS):
+        return
+    given = {key: str(value) for section in sections for key, value in section.items() if not same(value, None)}
+    flags = {flag: given[key] for key, flag in ARGUMENT_FLAGS.items() if key in given}
+    source = [] if "--config" in flags else [given.get("train_data_dir", "SOURCE")]
+    command = shlex.join(["latentsmith", "train", *source, *chain.from_iterable(flags.items()), "--out", "RUN"])
+    raise LatentsmithError(
+        f"{path} holds kohya's training arguments, and of kohya's files only the one with [[datasets.subsets]] is "
+        f"read. Its main settings, as flags, are:\n  {command}"
+    )
 
 
 def recognise(document: Keys) -> str | None:
@@ -84,13 +116,16 @@ def translate(reading: Reading, document: Keys) -> dict[str, Any]:
             raise parent.error("subsets", "is missing. Add a [[datasets.subsets]] table with an image_dir.")
     if not levels and reading.flags.get("source"):
         levels[general] = Levels(general)
-    kept = folders.kept(reading, list(levels))
+    unused = [table for table, own in levels.items() if own["num_repeats"].whole("num_repeats", 1) == 0]
+    for table in unused:
+        table.drop("num_repeats is 0, so it is left out, as kohya leaves it out")
+    kept = folders.kept(reading, [table for table in levels if table not in unused])
     datasets = [(_musubi if _is_musubi(table) else _subset)(levels[table], source) for table, source in kept]
     settings = {"datasets": datasets} | _batch_size([levels[table]["batch_size"] for table, _ in kept], reading.flags)
     used = {table for leaf, _ in kept for table in levels[leaf].tables}
     for parent in parents:
         if parent not in used and parent not in levels:
-            parent.drop("flags take the place of all its subsets")
+            parent.drop("none of its subsets is used")
     for table in dict.fromkeys([top, general, *parents, *levels]):
         table.close(UNSUPPORTED)
     return settings
@@ -120,9 +155,9 @@ def _shape(levels: Levels, default: list[int]) -> dict[str, Any]:
 
 
 def _shared(levels: Levels, survey: Survey, suffix: str, resolution: list[int]) -> dict[str, Any]:
-    folders.check_caption_suffix(levels["caption_extension"], "caption_extension", suffix, survey)
+    extension = folders.caption_extension(levels["caption_extension"], "caption_extension", suffix, survey)
     repeats = levels["num_repeats"].whole("num_repeats", 1, least=1, most=folders.MAX_REPEATS)
-    return _shape(levels, resolution) | {"repeats": repeats}
+    return _shape(levels, resolution) | {"repeats": repeats, "caption_extension": extension}
 
 
 def _check_depth(table: Table, key: str, survey: Survey) -> None:
@@ -145,16 +180,18 @@ def _subset(levels: Levels, source: Any) -> dict[str, Any]:
     survey = Survey.of(source)
     if not is_given:
         _check_depth(subset, "image_dir", survey)
+    shared = _shared(levels, survey, ".caption", [])
+    extension = shared["caption_extension"]
     variants = levels["enable_wildcard"].switch("enable_wildcard")
     if variants:
         levels["enable_wildcard"].decline("enable_wildcard", "each line is a caption, but {a|b} stays as it is")
-    elif survey.has_long_captions() and "caption_variants" not in subset.reading.flags:
+    elif survey.has_long_captions(extension) and "caption_variants" not in subset.reading.flags:
         levels["enable_wildcard"].decline("enable_wildcard", "a caption is its whole file, not only the first line")
     masks = None if "masks" in subset.reading.flags else subset.location("conditioning_data_dir")
     if masks:
         subset.reading.notes.append("The conditioning pictures are taken as masks, as with kohya's --masked_loss.")
-    fallback = None if "metadata_file" in subset else folders.empty_caption(survey, is_regularisation)
-    return _shared(levels, survey, ".caption", []) | {
+    fallback = None if "metadata_file" in subset else folders.empty_caption(survey, extension, is_regularisation)
+    return shared | {
         "source": source,
         "masks": masks,
         "is_regularisation": is_regularisation,

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from latentsmith.data.buckets import MAX_RESOLUTION
+from latentsmith.data.paths import is_foreign_drive, respelled
 from latentsmith.errors import LatentsmithError, did_you_mean
 from latentsmith.runtime.files import is_url
 from latentsmith.training.documents import VARIABLE, Keys
@@ -52,22 +53,6 @@ class Reading:
         lines[0] += f" Not honoured as written ({count}):" if count else " Every key is honoured."
         lines += [f"  {path}: {'; '.join(reasons)}" for path, reasons in self.unhonoured.items()]
         return "\n".join([*lines, *dict.fromkeys(self.notes)])
-
-
-def _in_any_case(path: str) -> str | None:
-    """The one path that Windows and macOS would take this for."""
-    found, *parts = Path(os.path.abspath(path)).parts
-    with suppress(OSError, ValueError):
-        for part in parts:
-            is_exact = os.path.exists(os.path.join(found, part))
-            [name] = [part] if is_exact else [name for name in os.listdir(found) if name.casefold() == part.casefold()]
-            found = os.path.join(found, name)
-        return found
-    return None
-
-
-def is_foreign_drive(location: str) -> bool:
-    return os.name != "nt" and bool(re.match(r"[A-Za-z]:[\\/]|\\\\", location))
 
 
 def as_number(value: Any) -> float | None:
@@ -221,8 +206,8 @@ class Table:
     def find(self, key: str, location: str) -> str:
         if found := self.reading.find(location) or self.reading.find(location.strip()):
             return found
-        paths = (os.path.join(folder, location.replace("\\", "/")) for folder in self.reading.folders)
-        if found := next(filter(None, map(_in_any_case, paths)), None):
+        paths = (os.path.join(folder, os.path.expanduser(location)) for folder in self.reading.folders)
+        if found := next(filter(os.path.exists, map(respelled, paths)), None):
             self.reading.notes.append(f"{self.where(key)} is taken to be {found}.")
             return found
         if is_foreign_drive(location):
