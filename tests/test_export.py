@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import namedtuple
+from itertools import product
 
 import diffusers
 import pytest
@@ -122,8 +123,9 @@ def test_diffusers_loads_the_flux2_file(models, lora, tmp_path):
 def test_a_single_file_is_the_same_model(models, tmp_path, name):
     model, path = name if name == "starter" else models(name), tmp_path / "model.safetensors"
     assert latentsmith.export(model, to="single-file", out=path)["verified"]
+    quick = {"steps": 2, "guidance": None, "size": (32, 32)}
     parts = {"vae": model, "text_encoder": [model]} if name.startswith(("flux", "klein")) else {}
-    assert ours(path, steps=2, guidance=None, **parts).tobytes() == ours(model, steps=2, guidance=None).tobytes()
+    assert ours(path, **quick, **parts).tobytes() == ours(model, **quick).tobytes()
 
 
 def test_text_loras_make_flux1_a_whole_checkpoint_and_are_refused_for_flux2(models, tmp_path):
@@ -142,8 +144,9 @@ def test_text_loras_make_flux1_a_whole_checkpoint_and_are_refused_for_flux2(mode
         exported(models("klein"), path, lora=text)
 
 
-@pytest.mark.parametrize("to", ["comfy", "kohya"])
-@pytest.mark.parametrize("name", LORAS)
+@pytest.mark.parametrize(  # For UNets the two are one spelling.
+    ("name", "to"), [("sd15", "comfy"), ("sdxl", "kohya"), *product(["flux1-dev", "klein"], ["comfy", "kohya"])]
+)
 def test_diffusers_loads_the_adapter(models, lora, tmp_path, name, to):
     path, given = tmp_path / "out.safetensors", [(lora(name), 0.75), (lora(name), -0.25)]
     assert latentsmith.export(models(name), to=to, out=path, lora=given)["verified"]
@@ -224,7 +227,7 @@ def test_a_planted_fault_fails_the_check_and_leaves_nothing(models, lora, tmp_pa
     options = {"to": to, "out": tmp_path / "out" / "a.safetensors", "lora": lora(name), "dtype": "bfloat16"}
     with pytest.raises(LatentsmithError, match=r"failed its check.* is off by"):
         latentsmith.export(models(name), **options)
-    assert not list((tmp_path / "out").iterdir())
+    assert not (tmp_path / "out").exists()
     assert not latentsmith.export(models(name), no_verify=True, **options)["verified"] and options["out"].exists()
 
 
@@ -255,7 +258,7 @@ def test_only_an_earlier_export_is_replaced(models, lora, tmp_path, monkeypatch)
         with pytest.raises(LatentsmithError, match=words):
             export(to, out, **options)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(1000))
-    with pytest.raises(LatentsmithError, match="GB free"):
+    with pytest.raises(LatentsmithError, match="0 kB free"):
         export("single-file", "a.safetensors")
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 

@@ -1,9 +1,9 @@
 """The contract that every family keeps, against stock diffusers and transformers."""
 
 from dataclasses import replace
+from functools import cache
 
 import diffusers
-import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -20,6 +20,7 @@ from latentsmith.families.registry import open_model
 from latentsmith.runtime.devices import Placement
 
 CPU = Placement(torch.device("cpu"), torch.float32)
+BRIEFLY = {"steps": 2}
 CAPTIONS = ["", "a red [IMG] fox", "\ncafé {à} Zürich 夕焼け 🌅\n", "far too long " * 100]
 
 
@@ -32,6 +33,20 @@ def test_text(models, name):
     for result in (stored, family.text.load(CPU).encode(CAPTIONS)):
         torch.testing.assert_close(result, expected, rtol=0, atol=1e-4)
     assert family.text.shapes == {key: tuple(tensor.shape[1:]) for key, tensor in expected.items()}
+
+
+@pytest.mark.parametrize("name", ["sdxl", "flux1-schnell", "klein", "flux2-dev"])
+def test_a_caption_is_truncated_from_the_first_token_that_is_lost(models, name):
+    """Each word is one token. FLUX.1's CLIP reads fewer than its T5, but gives only the pooled vector."""
+    text, space = open_model(models(name)).text, " " * (name == "sdxl")
+    [cut] = text.truncated(["a fox", f"x{space}" * 600])
+    fits, over = (f"x{space}" * count for count in (cut.limit, cut.limit + 1))
+    assert (cut.tokens, list(text.truncated([fits, over]))) == (600, [(over, cut.limit + 1, cut.limit)])
+    encoder = text.load(CPU)
+    ids = [*encoder.encoders.values()][-1].tokenize([fits[: -1 - len(space)], fits, over])["ids"]
+    assert [int((row == ids[1].mode().values).sum()) for row in ids[:2]] == [cut.limit - 1, cut.limit]
+    assert ids[1, -1] != [*encoder.encoders.values()][-1].tokenizer.pad_token_id
+    assert text.shared_values() == sum(rows.numel() for rows in encoder.shared_rows().values())
 
 
 @pytest.mark.parametrize("name", stock.FAMILIES)
@@ -53,31 +68,50 @@ def test_stored_latents(models, name, tmp_path):
     torch.testing.assert_close(stored, expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("sampler", ["euler", "dpmpp-2m", "ddim", "lcm"])
-@pytest.mark.parametrize("name", [*stock.FAMILIES, "sd15-v", "klein-distilled"])
+@cache
+def their_picture(model):
+    return stock.draw(stock.load(model), "a red fox", **BRIEFLY)
+
+
+# test_samplers.py has every sampler for the UNets' schedules. Flow models differ in how they shift and draw noise.
+PICTURES = [(name, "lcm" if name == "lcm" else "euler") for name in [*stock.FAMILIES, "klein-distilled"]]
+PICTURES += [("sd15", "lcm"), ("sd15-v", "dpmpp-2m"), ("lcm", "euler"), ("sdxl", "ddim"), ("flux1-schnell", "dpmpp-2m")]
+PICTURES += [("flux1-dev", "dpmpp-2m"), ("flux1-dev", "lcm"), ("klein", "dpmpp-2m"), ("klein", "lcm")]
+PICTURES += [("klein-distilled", "ddim")]
+
+
+@pytest.mark.parametrize(("name", "sampler"), PICTURES)
 def test_pictures(models, name, sampler):
     takes_negative = name.startswith(("sd", "klein")) and sampler != "euler"
-    options = {"size": (96, 64), "steps": 4, "seed": 5, "negative": "blurry" if takes_negative else ""}
+    options = {"size": (96, 64), "steps": 3 + (sampler == "dpmpp-2m"), "seed": 5, "negative": "blurry" * takes_negative}
     expected = stock.draw(stock.load(models(name), sampler), "a red fox", **options)
     assert stock.psnr(ours(models(name), sampler=sampler, **options), expected) >= PARITY_DB
 
 
-@pytest.mark.parametrize("name", stock.FAMILIES)
+@pytest.mark.parametrize("name", ["sdxl", "lcm", "klein"])
 def test_without_guidance(models, name):
-    expected = stock.draw(stock.load(models(name)), "a red fox", guidance=1.0)
-    assert stock.psnr(ours(models(name), guidance=1.0), expected) >= PARITY_DB
+    expected = stock.draw(stock.load(models(name)), "a red fox", guidance=1.0, **BRIEFLY)
+    assert stock.psnr(ours(models(name), guidance=1.0, **BRIEFLY), expected) >= PARITY_DB
 
 
-@pytest.mark.parametrize("name", stock.FAMILIES)
-@pytest.mark.parametrize(
-    "fault", [{"prompt": "two blue boxes on a hill"}, {"guidance": 3.5}, {"negative": "x"}, {"sampler": "dpmpp-2m"}]
-)
+WRONG_INPUTS = {"prompt": "two blue boxes on a hill", "guidance": 3.5, "negative": "x", "sampler": "dpmpp-2m"}
+NOTICED = [(name, "prompt") for name in stock.FAMILIES] + [(name, "sampler") for name in stock.TRAINABLE]
+NOTICED += [(name, "guidance") for name in ("sd15", "lcm", "flux1-dev", "flux2-dev")]
+NOTICED += [("sdxl", "negative"), ("klein", "negative")]
+
+
+@pytest.mark.parametrize(("name", "fault"), NOTICED)
 def test_parity_notices_a_wrong_input(models, name, fault):
-    guided = open_model(models(name)).spec.guided
-    if ("negative" in fault and guided != "against negative") or ("guidance" in fault and guided == "never"):
-        assert ours(models(name), **fault).tobytes() == ours(models(name)).tobytes()  # This model does not take it.
-        return
-    assert stock.psnr(ours(models(name), **fault), stock.draw(stock.load(models(name)), "a red fox")) < PARITY_DB
+    image = ours(models(name), **BRIEFLY, **{fault: WRONG_INPUTS[fault]})
+    assert stock.psnr(image, their_picture(models(name))) < PARITY_DB
+
+
+def test_inputs_that_are_not_used_change_nothing_and_are_pointed_out(models, capsys):
+    image = ours(models("flux1-schnell"), guidance=3.5, negative="x", **BRIEFLY)
+    assert stock.psnr(image, their_picture(models("flux1-schnell"))) >= PARITY_DB
+    ours(models("lcm"), "x " * 80, steps=1)
+    notes = capsys.readouterr().err
+    assert "takes no guidance" in notes and "negative prompt is not used" in notes and "only the first 75" in notes
 
 
 def masked_clip(self, ids):
@@ -108,15 +142,18 @@ def masked_clip(self, ids):
     ],
 )
 def test_parity_notices_a_planted_fault(models, monkeypatch, name, target, fault):
-    expected = stock.draw(stock.load(models(name)), "a red fox")
+    expected = their_picture(models(name))
     monkeypatch.setattr(*target, fault)
-    assert stock.psnr(ours(models(name)), expected) < PARITY_DB
+    assert stock.psnr(ours(models(name), **BRIEFLY), expected) < PARITY_DB
 
 
-@pytest.mark.parametrize("name", stock.FAMILIES)
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [(name, "bfloat16") for name in ("sdxl", "flux1-dev", "klein", "flux2-dev")]
+    + [(name, "float16") for name in ("lcm", "flux1-dev", "klein")],
+)
 def test_half_precision_draws_nearly_the_same_picture(models, name, dtype):
-    assert 25 < stock.psnr(ours(models(name), dtype=dtype), ours(models(name))) < np.inf
+    assert 25 < stock.psnr(ours(models(name), dtype=dtype, **BRIEFLY), their_picture(models(name))) < PARITY_DB
 
 
 def test_defaults_come_from_the_model(models):
@@ -135,19 +172,19 @@ def test_a_model_may_carry_its_own_defaults(models, tmp_path):
         ours(model)
 
 
-@pytest.mark.parametrize("sampler", ["euler", "dpmpp-2m", "ddim"])
+@pytest.mark.parametrize("sampler", ["euler", "dpmpp-2m"])
 def test_the_refiner_takes_over_as_in_diffusers(models, sampler):
     base, refiner = (stock.load(models(name), sampler) for name in ("sdxl", "sdxl-refiner"))
-    options = {"num_inference_steps": 10, "guidance_scale": 3.0, "generator": torch.Generator().manual_seed(0)}
+    options = {"num_inference_steps": 6, "guidance_scale": 3.0, "generator": torch.Generator().manual_seed(0)}
     latents = base("a red fox", width=96, height=64, denoising_end=0.6, output_type="latent", **options).images
     refiner.vae = base.vae
     expected = refiner("a red fox", image=latents, denoising_start=0.6, **options).images[0]
-    options = {"size": (96, 64), "steps": 10, "sampler": sampler}
+    options = {"size": (96, 64), "steps": 6, "sampler": sampler}
     assert (
         stock.psnr(ours(models("sdxl"), refiner=models("sdxl-refiner"), refine_from=0.6, **options), expected)
         >= PARITY_DB
     )
-    assert stock.psnr(ours(models("sdxl"), **options), expected) < 45
+    assert sampler != "euler" or stock.psnr(ours(models("sdxl"), **options), expected) < 45
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,9 @@
+import fsspec
 import pytest
+from safetensors.torch import load_file
 from support import stock
 from support.runs import QUIET, ours
+from support.single_files import exported
 
 import latentsmith
 from latentsmith import LatentsmithError
@@ -95,3 +98,47 @@ def test_a_run_may_be_named_after_its_alias(hub, klein, photos, tmp_path, monkey
     for steps in (1, 2):
         assert latentsmith.train(photos, "klein-4b", "klein-4b", **QUIET | {"steps": steps})["steps"] == steps
     assert len(ours("./klein-4b").info["settings"]["loras"]) == 1
+
+
+def look_over(name):
+    """All that can be learned of a model without its weights."""
+    family = open_model(name)
+    family.empty_denoiser(), family.text.empty_networks(), family.text.shapes, family.check_weights()
+    assert [cut.caption for cut in family.text.truncated(["a fox", "x " * 600])] == ["x " * 600]
+    for part in (family.text, family.autoencoder):
+        assert not part.knows_recipe or part.recipe()
+    return family
+
+
+def test_looking_a_model_over_downloads_no_weights_and_foresees_those_that_are(hub, klein, tmp_path):
+    family = look_over("klein-4b")
+    foreseen, size = family.downloads(), family.denoiser_files.size()
+    assert weights(hub) == [] and not hub.peeked and family.text.knows_recipe and family.autoencoder.knows_recipe
+    ours("klein-4b", steps=1)
+    for name, folder in {"text encoder": "text_encoder/", "VAE": "vae/", "denoiser": "transformer/"}.items():
+        fetched = sum((klein / file).stat().st_size for file in weights(hub) if file.startswith(folder))
+        assert foreseen[name] == (fetched, tmp_path / "downloads")
+    assert size == foreseen["denoiser"].bytes
+    assert {*open_model("klein-4b").downloads().values(), *open_model(klein).downloads().values()} == {(0, None)}
+
+
+@pytest.mark.parametrize(
+    "name", ["someone/model/a.safetensors", "memory://looked/a.safetensors", "memory://looked/whole"]
+)
+def test_looking_over_a_bucket_or_a_single_file_downloads_no_weights(hub, models, tmp_path, monkeypatch, name):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "downloads"))
+    monkeypatch.setattr("latentsmith.weights.remote.listed_stamp", lambda info: "v1")  # As a real bucket gives.
+    path, bucket = exported(models("sd15"), tmp_path / "repo/a.safetensors"), fsspec.filesystem("memory")
+    hub.models["someone/model"] = path.parent
+    bucket.put_file(path, "/looked/a.safetensors")
+    bucket.put(f"{models('sd15')}/", "/looked/whole", recursive=True)
+    family = look_over(name)
+    foreseen = sum(each.bytes for each in family.downloads().values())
+    assert not list(tmp_path.glob("downloads/**/*.safetensors")) and hub.peeked < path.stat().st_size / 20
+    assert not family.text.knows_recipe and not family.autoencoder.knows_recipe
+    values = sum(each.numel() for each in load_file(*models("sd15").glob("unet/*.safetensors")).values())
+    assert family.denoiser_files.size() == pytest.approx(4 * values, rel=0.02)
+    ours(name, steps=1)
+    assert foreseen == sum(each.stat().st_size for each in tmp_path.glob("downloads/**/*.safetensors"))
+    assert not any(each.bytes for each in family.downloads().values()) and family.text.knows_recipe
+    bucket.rm("/looked", recursive=True)

@@ -1,11 +1,15 @@
 """The error that a user's mistake raises."""
 
+import errno
+import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any
 
 REMOTE_LIBRARIES = ("botocore", "aiobotocore", "aiohttp", "gcsfs", "google", "azure")  # Theirs are not OSErrors.
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
 class LatentsmithError(Exception):
@@ -37,12 +41,25 @@ def explain_os_errors(action: str) -> Iterator[None]:
     """Report a full disk, a read-only folder, a lost connection and the like as "Cannot <action>: <cause>"."""
     try:
         yield
-    except OSError as error:
-        raise LatentsmithError(f"Cannot {action}: {error.strerror or error}.") from error
+    except LatentsmithError:
+        raise
     except Exception as error:
+        if cause := _os_error(error):
+            advice = " Make room, and run the command again." if cause.errno in NO_ROOM else ""
+            raise LatentsmithError(f"Cannot {action}: {cause.strerror or cause}.{advice}") from error
         library = type(error).__module__.partition(".")[0]
         if library == "sqlite3" and type(error).__name__ == "OperationalError":
             raise LatentsmithError(f"Cannot {action}: {error}, in the temporary folder. TMPDIR chooses it.") from error
         if library in REMOTE_LIBRARIES:
             raise LatentsmithError(f"Cannot {action}: {error}. Check the connection and the credentials.") from error
         raise
+
+
+def _os_error(error: Exception) -> OSError | None:
+    """Libraries in Rust only quote the number, and `torch.save` raises an error of its own while it handles one."""
+    if isinstance(error, OSError):
+        return error
+    if match := re.search(r"\(os error (\d+)\)", str(error)):
+        number = int(match[1])  # On Windows it is not an errno.
+        return OSError(str(error)) if os.name == "nt" else OSError(number, os.strerror(number))
+    return error.__context__ if isinstance(error.__context__, OSError) and error.__context__.errno in NO_ROOM else None

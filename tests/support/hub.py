@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+import uuid
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -19,6 +20,7 @@ class Hub(ThreadingHTTPServer):
 
     def reset(self):
         self.models, self.gated, self.downloaded, self.is_up = {}, set(), [], True
+        self.peeked = 0  # Bytes that were read in ranges.
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -41,6 +43,10 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(401, b"", {"X-Error-Code": "GatedRepo"})
         else:
             data = (hub.models[repo] / file).read_bytes()
+            if wanted := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
+                hub.peeked += len(part := data[: int(wanted[1]) + 1])
+                self.answer(206, part, {})
+                return
             hub.downloaded += [file] * (self.command == "GET")
             self.answer(200, data, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'})
 
@@ -49,13 +55,15 @@ class Handler(BaseHTTPRequestHandler):
     def describe(self, path, root):
         data = path.read_bytes()
         lfs = {"sha256": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
-        return {"rfilename": path.relative_to(root).as_posix()} | (
+        return {"rfilename": path.relative_to(root).as_posix(), "size": len(data)} | (
             {"lfs": lfs} if path.suffix == ".safetensors" else {}
         )
 
     def answer(self, status, body, headers):
         self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
+        for name, value in (
+            headers | {"Content-Length": len(body), "X-HF-Warning": f"{uuid.uuid4()}; Log in."}
+        ).items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":

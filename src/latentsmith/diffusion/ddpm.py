@@ -20,6 +20,8 @@ class Ddpm(Process):
 
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config)
+        if "FlowMatch" in config.get("_class_name", ""):
+            raise LatentsmithError("The model's scheduler_config.json is a flow model's, and this family is not one.")
         self.prediction = config.get("prediction_type", "epsilon")
         if self.prediction not in ("epsilon", "v_prediction"):
             raise LatentsmithError(f"The model's prediction_type is {self.prediction!r}, not epsilon or v_prediction.")

@@ -8,6 +8,7 @@ import torch
 
 from latentsmith.diffusion.schedule import Schedule
 from latentsmith.errors import LatentsmithError, did_you_mean
+from latentsmith.runtime.quiet import quietly
 
 SAMPLERS = ("euler", "dpmpp-2m", "ddim", "lcm")
 MAX_STEPS = 999
@@ -52,16 +53,21 @@ class Process(ABC):
         if not 1 <= steps <= MAX_STEPS:
             raise LatentsmithError(f"Sampling takes from 1 to {MAX_STEPS} steps, not {steps}.")
         try:
-            return self._schedule(sampler, steps, cells)
-        except (ValueError, ImportError, NotImplementedError) as error:
+            with quietly():
+                return self._schedule(sampler, steps, cells)
+        except (ValueError, TypeError, LookupError, ArithmeticError, ImportError, NotImplementedError) as error:
             raise LatentsmithError(f"This model's scheduler cannot take {steps} {sampler} steps: {error}") from error
 
     def _scheduler(self, name: str, **overrides: Any) -> Any:
-        import diffusers
+        with quietly():
+            import diffusers
 
-        kind = getattr(diffusers, name)
-        taken = inspect.signature(kind.__init__).parameters  # diffusers warns about another scheduler's settings.
-        return kind(**{key: value for key, value in (self.config | overrides).items() if key in taken})
+            kind = getattr(diffusers, name)
+            taken = inspect.signature(kind.__init__).parameters
+            try:
+                return kind(**{key: value for key, value in (self.config | overrides).items() if key in taken})
+            except Exception as error:  # A setting of the wrong type can raise nearly anything.
+                raise LatentsmithError(f"The model's scheduler_config.json makes no {name}: {error}") from error
 
     def _dpm_scheduler(self, **overrides: Any) -> Any:
         """The model's config may be for another variant of this solver."""

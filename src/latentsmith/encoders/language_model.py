@@ -11,6 +11,7 @@ from torch import nn
 
 from latentsmith.encoders.base import Conditioning, TextEncoder
 from latentsmith.errors import LatentsmithError
+from latentsmith.runtime.quiet import quietly
 
 # Cosmos's ways to combine layers, by how many are averaged before joining. Each layer is standardised first.
 POOLINGS = {"full_concat": 1, "mean_pooling": 10**6, "pool_every_n_layers_and_concat": 5}
@@ -21,7 +22,8 @@ NOT_TEXT = r"(model\.|language_model\.)?(lm_head|visual|vision_tower|multi_modal
 def whole_config(config: dict[str, Any]) -> Any:
     from transformers import AutoConfig
 
-    return AutoConfig.for_model(**deepcopy(config))  # It may keep, and change, the dicts inside.
+    with quietly():
+        return AutoConfig.for_model(**deepcopy(config))  # It may keep, and change, the dicts inside.
 
 
 def text_config(config: dict[str, Any]) -> Any:
@@ -81,7 +83,7 @@ class Reading:
         return network
 
     def _reads_top(self, config: dict[str, Any]) -> bool:
-        return bool(max(self.layers) == config.get("text_config", config)["num_hidden_layers"])
+        return bool(max(self.layers) == config.get("text_config", config).get("num_hidden_layers"))
 
     def rename(self, key: str, config: dict[str, Any]) -> str | None:
         name = re.sub(f"^{WRAPPERS}", "", key)

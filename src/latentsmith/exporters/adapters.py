@@ -9,13 +9,12 @@ from latentsmith.errors import LatentsmithError
 from latentsmith.exporters.comparing import compare_adapters, summary
 from latentsmith.exporters.destination import check_file_destination, export_tag
 from latentsmith.exporters.source import Source
-from latentsmith.families.saving import size_in_bytes
 from latentsmith.lora.keys import Spelling
 from latentsmith.lora.spellings import read_adapters, spell
 from latentsmith.runtime.devices import all_finite, choose_dtype, release_memory
 from latentsmith.runtime.files import atomic
 from latentsmith.runtime.stored import open_stored
-from latentsmith.runtime.tensor_files import write_tensors
+from latentsmith.runtime.tensor_files import size_in_bytes, write_tensors
 
 TRIGGER = "modelspec.trigger_phrase"
 
@@ -40,7 +39,7 @@ def _export(source: Source, out: Path, spelling: Spelling, verify: bool, dtype: 
     if not all_finite(tensors):
         raise LatentsmithError("At these strengths the LoRA is too large for its dtype. Use --dtype float32.")
     check_file_destination(out, source, size := size_in_bytes(tensors), "lora")
-    with atomic(out.resolve()) as scratch:
+    with atomic(out) as scratch:
         write_tensors(scratch, tensors, _metadata(source, tensors, out))
         errors = compare_adapters(source, read_adapters(scratch, keys), chosen) if verify else None
         release_memory()  # That closes the file, which Windows does not rename while it is open.

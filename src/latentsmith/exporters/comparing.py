@@ -23,7 +23,7 @@ from latentsmith.runtime.progress import progress_bar
 from latentsmith.runtime.stored import Weights, shapes_of
 from latentsmith.runtime.tensor_files import Lazy
 from latentsmith.weights.component import Component
-from latentsmith.weights.loading import Rename, build_stock, fitting_weights
+from latentsmith.weights.loading import Rename, fitting_weights
 from latentsmith.weights.streaming import streamed
 
 TOLERANCE = 2e-4  # Of an output's norm. Summing in another order costs about 1e-6, and one bfloat16 rounding 2e-3.
@@ -35,12 +35,13 @@ class Part(NamedTuple):
 
     files: Component
     empty: Callable[[], nn.Module]
+    outline: Callable[[], nn.Module]
     rename: Rename
     probe: Callable[[Any, torch.Generator], Sequence[torch.Tensor]]
 
     def weights(self) -> Weights:
         """They are checked by name and shape, and not yet read."""
-        return fitting_weights(self.files, shapes_of(self.empty().state_dict()), self.rename)
+        return fitting_weights(self.files, shapes_of(self.outline().state_dict()), self.rename)
 
     @torch.no_grad()
     def predict(self, weights: Weights, adapters: Sequence[tuple[Adapter, float]] = ()) -> Sequence[torch.Tensor]:
@@ -53,12 +54,19 @@ class Part(NamedTuple):
 
 def parts_of(family: Family) -> dict[str, Part]:
     """By role. Nothing is asked of a part until it is used."""
-    vae = family.located.vae
     return {
-        DENOISER: Part(family.denoiser_files, family.empty_denoiser, str, partial(_probe_denoiser, family)),
-        "vae": Part(vae, lambda: build_stock(vae.config, vae), current_name, partial(_probe_vae, family)),
+        DENOISER: Part(
+            family.denoiser_files, family.empty_denoiser, family.denoiser_outline, str, partial(_probe_denoiser, family)
+        ),
+        "vae": Part(
+            family.located.vae,
+            lambda: family.autoencoder.empty(),
+            lambda: family.autoencoder.outline(),
+            current_name,
+            partial(_probe_vae, family),
+        ),
         **{
-            tower.files.folder: Part(tower.files, tower.empty, tower.rename, _probe_text)
+            tower.files.folder: Part(tower.files, tower.empty, tower.outline, tower.rename, _probe_text)
             for tower in family.text.towers
         },
     }

@@ -1,21 +1,29 @@
 """Whether an export may be written where it was asked for. Nothing that is not an earlier export is replaced."""
 
 import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.exporters.source import Source
-from latentsmith.runtime.files import nearest_folder
+from latentsmith.runtime.files import check_room, nearest_folder
 from latentsmith.runtime.tensor_files import open_tensors
 
 OTHER_FORMATS = (".ckpt", ".pt", ".pth", ".bin", ".gguf")  # Programs go by a file's suffix.
 
 
+def check_replaceable(out: Path) -> None:
+    """An export is made beside `out`, and then takes its name."""
+    place = Path(os.path.realpath(out))
+    if os.path.ismount(place) or place == Path.cwd():
+        what = "the top of a disk" if os.path.ismount(place) else "the working folder"
+        raise LatentsmithError(f"{out} is {what}, which an export cannot replace. Name something inside it.")
+    nearest_folder(place)
+
+
 def check_destination(out: Path, source: Source, size: int, is_earlier_export: Callable[[Path], bool]) -> None:
     """Fail now, and not after the work. An earlier export stays until the new one is whole, so frees no room."""
-    place = out.resolve()
+    place = Path(os.path.realpath(out))
     for each in source.inputs:
         if each.resolve().is_relative_to(place) or (out.exists() and out.samefile(each)):
             raise LatentsmithError(f"Writing {out} would replace {each}, which it is made from. Choose another --out.")
@@ -25,11 +33,7 @@ def check_destination(out: Path, source: Source, size: int, is_earlier_export: C
         raise LatentsmithError(
             f"{out} exists, and is not just an earlier export of this kind. Remove it, or choose another --out."
         )
-    if size > (free := shutil.disk_usage(nearest_folder(out)).free):
-        raise LatentsmithError(
-            f"{out} needs {size / 1e9:.2f} GB, and its disk has {free / 1e9:.2f} GB free. "
-            "Make room, or choose another --out or a smaller --dtype."
-        )
+    check_room(out, size, out, "Make room, or choose another --out or a smaller --dtype.")
 
 
 def export_tag(kind: str) -> dict[str, str]:

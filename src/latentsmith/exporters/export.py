@@ -6,8 +6,10 @@ from importlib import import_module
 from typing import Any
 
 from latentsmith.errors import LatentsmithError, did_you_mean
+from latentsmith.exporters.destination import check_replaceable
 from latentsmith.exporters.source import open_source
-from latentsmith.runtime.files import PathLike, local_path
+from latentsmith.runtime.extras import need
+from latentsmith.runtime.files import PathLike, local_path, writing
 from latentsmith.sampling.request import LoraChoice, Size
 
 # Each is a `module:function` of this package, called as `function(source, out, verify=..., **options)`.
@@ -20,6 +22,7 @@ TARGETS = {
     "webgpu": "webgpu.export:export_webgpu",
     "coreml": "coreml.export:export_coreml",
 }
+COMPILED = ("webgpu", "coreml")  # These come to the last part only after minutes of work on the first.
 
 
 def export(
@@ -50,6 +53,8 @@ def export(
     """Write `model`, with its LoRAs, in the format `to`. The summary says what was written, and how it was checked."""
     if to not in TARGETS:
         raise LatentsmithError(f"Cannot export to {to!r}.{did_you_mean(to, TARGETS)} Use {', '.join(TARGETS)}.")
+    if to == "coreml":
+        need("coremltools", "coreml", "Core ML")
     module, _, function = TARGETS[to].partition(":")
     write = getattr(import_module(f"latentsmith.exporters.{module}"), function)
     options: dict[str, Any] = {"dtype": dtype, "size": size, "bits": bits, "weights_url": weights_url, "device": device}
@@ -60,5 +65,10 @@ def export(
     if unused := [name for name in given if name not in inspect.signature(write).parameters]:
         raise LatentsmithError(f"--{unused[0].replace('_', '-')} does not apply to --to {to}. Leave it out.")
     path = local_path(out, "--out")
+    check_replaceable(path)
     source = open_source(model, lora, vae=vae, text_encoder=text_encoder, model_yaml=model_yaml)
-    return {"to": to, "out": str(path)} | source.description | dict(write(source, path, verify=not no_verify, **given))
+    if to in COMPILED and not components:
+        source.base.check_weights()
+    with writing(path):  # From before it looks at what is there.
+        written: dict[str, Any] = write(source, path, verify=not no_verify, **given)
+    return {"to": to, "out": str(path)} | source.description | written

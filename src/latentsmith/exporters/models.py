@@ -6,18 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from rich.filesize import decimal
 
 from latentsmith.errors import LatentsmithError
 from latentsmith.exporters.comparing import compare_models, failed_check, parts_of, summary
 from latentsmith.exporters.destination import check_destination, check_file_destination, export_tag
 from latentsmith.exporters.source import Source
 from latentsmith.families.registry import open_model
-from latentsmith.families.saving import as_single_file, networks, save_model, size_in_bytes, stored_as
+from latentsmith.families.saving import as_single_file, networks, save_model, stored_as
 from latentsmith.lora.keys import DENOISER
 from latentsmith.runtime.devices import choose_dtype, release_memory
 from latentsmith.runtime.files import atomic
 from latentsmith.runtime.progress import note
-from latentsmith.runtime.tensor_files import write_tensors
+from latentsmith.runtime.tensor_files import size_in_bytes, write_tensors
 from latentsmith.weights.component import essential
 from latentsmith.weights.loading import load_tokenizer, read_weights
 from latentsmith.weights.single_file import Lender
@@ -33,9 +34,9 @@ def export_diffusers(source: Source, out: Path, *, verify: bool, dtype: str | No
     weights = {folder: stored_as(read_weights(part), chosen) for folder, part in networks(family).items()}
     size = sum(map(size_in_bytes, weights.values()))
     check_destination(out, source, size, _is_earlier_folder)
-    with atomic(out.resolve()) as scratch:
+    with atomic(out) as scratch:
         scratch.mkdir()
-        note(f"Writing {size / 1e9:.2f} GB to {out}")
+        note(f"Writing {decimal(size)} to {out}")
         save_model(scratch, family, weights[family.denoiser_folder], chosen, source.metadata)
         (scratch / RECORD).write_text(json.dumps(source.description | {"files": _files(scratch)}, indent=2) + "\n")
         errors = _verify(source, scratch, weights, chosen) if verify else None
@@ -56,8 +57,8 @@ def export_single_file(source: Source, out: Path, *, verify: bool, dtype: str | 
     check_file_destination(out, source, size := size_in_bytes(tensors), "single-file")
     if left_out := [folder for folder in networks(family) if folder not in layout]:
         note(f"Like the released files, this one has no {' or '.join(left_out)}. See --vae and --text-encoder.")
-    with atomic(out.resolve()) as scratch:
-        note(f"Writing {size / 1e9:.2f} GB to {out}")
+    with atomic(out) as scratch:
+        note(f"Writing {decimal(size)} to {out}")
         write_tensors(scratch, tensors, source.metadata | export_tag("single-file") | documents)
         errors = _verify(source, scratch, layout, chosen) if verify else None
     return summary(size, errors)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from latentsmith.errors import LatentsmithError
 from latentsmith.exporters.coreml.manifest import is_export
-from latentsmith.runtime.files import absolute
+from latentsmith.runtime.files import absolute, refuse_unfinished
 from latentsmith.sampling.sample import sample as sample_model
 
 Arguments = ParamSpec("Arguments")
@@ -22,7 +22,8 @@ def _or_from_packages(function: Callable[Arguments, Image.Image]) -> Callable[Ar
     @wraps(function)
     def either(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Image.Image:
         given = signature.bind(*arguments, **keywords).arguments
-        if not is_export(folder := Path(absolute(given.pop("model")))):
+        refuse_unfinished(folder := Path(absolute(given.pop("model"))))
+        if not is_export(folder):
             return function(*arguments, **keywords)
         from latentsmith.exporters.coreml.drawing import sample_packages
 

@@ -18,7 +18,7 @@ from latentsmith.lora.keys import DENOISER
 from latentsmith.lora.merging import combine, merged
 from latentsmith.lora.spellings import read_adapters
 from latentsmith.runtime.files import PathLike
-from latentsmith.sampling.request import LoraChoice, parse_loras
+from latentsmith.sampling.request import LoraChoice, choose_loras
 from latentsmith.weights.repository import Folder
 
 
@@ -101,7 +101,6 @@ def open_source(
     model_yaml: PathLike | None = None,
 ) -> Source:
     """Only configs and the LoRAs are read."""
-    family, chosen = open_model(model, vae, text_encoder=text_encoder, model_yaml=model_yaml), parse_loras(lora)
-    # Naming a run's own LoRA sets its strength, rather than applying it twice.
-    files = [(own, 1.0) for own in family.located.loras if not any(own.samefile(f) for f, _ in chosen)] + chosen
+    family = open_model(model, vae, text_encoder=text_encoder, model_yaml=model_yaml)
+    files = choose_loras(family, lora)
     return Source(family, tuple(Lora(f, strength, read_adapters(f, family.lora_keys)) for f, strength in files))

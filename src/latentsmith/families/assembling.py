@@ -9,7 +9,7 @@ from pathlib import Path
 
 from latentsmith.errors import LatentsmithError
 from latentsmith.families import ldm
-from latentsmith.families.base import Family, Release, text_width
+from latentsmith.families.base import Family, Release, has_part, text_width
 from latentsmith.families.checkpoints import Checkpoint, Piece, open_checkpoint
 from latentsmith.families.encoder_files import ENCODERS, MODEL_TYPES
 from latentsmith.families.original_config import Original, find_original
@@ -113,7 +113,7 @@ class Assembler:
 
     def _original(self, file: WeightFile, denoiser: Config, family: type[Family]) -> Original:
         if family.scheme == ldm.UNET:
-            return find_original(file.fetch(file.file), self._found.model_yaml, denoiser)
+            return find_original(file.path, self._found.model_yaml, denoiser)
         if self._found.model_yaml:
             raise LatentsmithError(f"--model-yaml describes a UNet, and {file.name} is {family.name}. Leave it out.")
         return Original({}, {}, {})
@@ -188,7 +188,7 @@ class Assembler:
 
 
 def _slots(index: Config) -> Slots:
-    return {folder: str(index[folder][-1]) for folder in ENCODER_FOLDERS if any(index.get(folder) or ())}
+    return {folder: str(index[folder][-1]) for folder in ENCODER_FOLDERS if has_part(index, folder)}
 
 
 def _slot(config: Config, whose: str, slots: Slots, taken: dict[str, Component]) -> str:

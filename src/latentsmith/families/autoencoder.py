@@ -11,7 +11,7 @@ from torch.nn import functional
 from latentsmith.errors import LatentsmithError
 from latentsmith.runtime.devices import Placement
 from latentsmith.weights.component import Component
-from latentsmith.weights.loading import build_stock, fill
+from latentsmith.weights.loading import build_stock, check_weights, fill, stock_outline
 
 ENCODING, DECODING = ("encoder", "quant_conv"), ("decoder", "post_quant_conv")
 OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}  # As SD1.5 was released.
@@ -68,11 +68,25 @@ class Autoencoder:
     def load_decoder(self, placement: Placement) -> "Decoder":
         return Decoder(self._load(placement, without=ENCODING), self)
 
+    def empty(self) -> nn.Module:
+        return build_stock(self.component.config, self.component)
+
+    def outline(self) -> nn.Module:
+        return stock_outline(self.component.config, self.component)
+
+    def check_weights(self) -> None:
+        check_weights(self.component, self.outline, current_name)
+
+    @property
+    def knows_recipe(self) -> bool:
+        """Whether `recipe` has no weights to download."""
+        return self.component.knows_identity()
+
     def _load(self, placement: Placement, without: tuple[str, ...]) -> Any:
         def rename(key: str) -> str | None:
             return None if key.partition(".")[0] in without else current_name(key)
 
-        vae: Any = build_stock(self.component.config, self.component)
+        vae: Any = self.empty()
         if self.tile:
             vae.enable_tiling()
             vae.tile_sample_min_size, vae.tile_latent_min_size = self.tile, self.tile * self.patch // self.reduction

@@ -18,9 +18,9 @@ from latentsmith.families.text import TextModel
 from latentsmith.lora.keys import DENOISER, KeyMap, Spellings
 from latentsmith.runtime.devices import Placement, choose_placement
 from latentsmith.weights.component import Component
-from latentsmith.weights.loading import build_stock, fill
+from latentsmith.weights.loading import build_stock, check_weights, fill, stock_outline
 from latentsmith.weights.locating import Located
-from latentsmith.weights.repository import Repository
+from latentsmith.weights.repository import Download, Repository
 from latentsmith.weights.single_file import Config, Scheme
 
 DEFAULTS_FILE = "latentsmith.json"
@@ -58,6 +58,15 @@ Layout = dict[str, tuple[str, Scheme]]  # The prefix and the names that a single
 
 def text_width(denoiser: Config) -> object:
     return denoiser.get("joint_attention_dim") or denoiser.get("cross_attention_dim")
+
+
+def side_of(sample_size: int | Sequence[int]) -> int:
+    return sample_size if isinstance(sample_size, int) else min(sample_size)
+
+
+def has_part(index: Config, folder: str) -> bool:
+    """Whether a model_index.json names a class for that folder."""
+    return isinstance(entry := index.get(folder), list) and any(entry)
 
 
 def pipeline_index(name: str, *, diffusers: dict[str, str], transformers: dict[str, str]) -> Config:
@@ -164,7 +173,7 @@ class Family(ABC):
     @cached_property
     def lora_keys(self) -> KeyMap:
         encoders = {tower.files.folder: tower.whole for tower in self.text.towers}
-        return key_map(type(self), {DENOISER: self.empty_denoiser, **encoders})
+        return key_map(type(self), {DENOISER: self.denoiser_outline, **encoders})
 
     @abstractmethod
     def layout(self, with_text: bool) -> Layout:
@@ -175,10 +184,34 @@ class Family(ABC):
         """As the model's own VAE states it, if it has one."""
         has_own = "vae/config.json" in self.located.repository.files
         vae = Component(self.located.repository, "vae") if has_own else self.located.vae
-        return int(vae.config.get("sample_size", 1024))
+        return side_of(vae.config.get("sample_size") or 1024)
 
     def empty_denoiser(self) -> nn.Module:
         return build_stock(self.denoiser_files.config, self.denoiser_files)
+
+    def denoiser_outline(self) -> nn.Module:
+        return stock_outline(self.denoiser_files.config, self.denoiser_files)
+
+    def check_weights(self) -> None:
+        """Raise what loading any part would, from the headers of the files that are on this machine."""
+        self.text.check_weights()
+        self.autoencoder.check_weights()
+        self.check_denoiser()
+
+    def check_denoiser(self) -> None:
+        check_weights(self.denoiser_files, self.denoiser_outline)
+
+    def downloads(self) -> dict[str, Download]:
+        """The weights that each part has still to fetch. A file that holds several parts counts for the first."""
+        parts = [("denoiser", self.denoiser_files.downloads())]
+        parts += [("VAE", self.located.vae.downloads())]
+        parts += [("text encoder", each.files.downloads(each.reads)) for each in self.text.towers]
+        totals, counted = {name: Download() for name, _ in parts}, set[str]()
+        for name, downloads in parts:
+            for file in downloads.keys() - counted:
+                counted.add(file)
+                totals[name] = Download(totals[name].bytes + downloads[file].bytes, downloads[file].folder)
+        return totals
 
     def load_denoiser(self, placement: Placement) -> Denoiser:
         return self.denoiser_class(fill(self.empty_denoiser(), self.denoiser_files, placement))

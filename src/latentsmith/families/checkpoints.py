@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from latentsmith.errors import LatentsmithError, some
-from latentsmith.runtime.stored import Shapes, open_stored, scaled_back, shapes_of
-from latentsmith.weights.loading import build_stock, check_complete
+from latentsmith.runtime.stored import Shapes, scaled_back, shapes_of
+from latentsmith.weights.loading import check_complete, stock_outline
 from latentsmith.weights.naming import their_shapes
 from latentsmith.weights.single_file import (
     Config,
@@ -64,7 +64,7 @@ class Piece:
         config = self.described().config
         if any(other.get(kind) != config.get(kind) for kind in ("_class_name", "model_type")):
             return False
-        shapes = shapes_of(build_stock(other, self).state_dict())
+        shapes = shapes_of(stock_outline(other, self).state_dict())
         theirs = their_shapes(shapes, self.scheme.naming(shapes)) if self.scheme.naming else shapes
         try:
             sizes = self.scheme.describe(self.scheme.tidied(theirs)).config
@@ -98,9 +98,8 @@ class Checkpoint(NamedTuple):
 
 def open_checkpoint(file: WeightFile, schemes: Sequence[Scheme]) -> Checkpoint:
     """Only the header is read. Every tensor must be of a network of one of the `schemes`, or a known leftover."""
-    path = file.fetch(file.file)
-    stored = open_stored(path)
-    shapes = shapes_of(scaled_back(stored.tensors, path))
+    stored = file.open(file.file)
+    shapes = shapes_of(scaled_back(stored.tensors, file.name))
     if shapes and all(re.search(ADAPTER, key) or key.endswith((".alpha", ".dora_scale")) for key in shapes):
         raise LatentsmithError(f"{file.name} is a LoRA, not a model. Name its base model, and give it after --lora.")
     groups: dict[str, dict[str, tuple[int, ...]]] = defaultdict(dict)
@@ -110,8 +109,9 @@ def open_checkpoint(file: WeightFile, schemes: Sequence[Scheme]) -> Checkpoint:
     found = {prefix: next(_pieces(file, prefix, group, schemes), None) for prefix, group in sorted(groups.items())}
     pieces = [piece for piece in found.values() if piece]
     if not pieces or any(not piece and "diffusion_model" in prefix for prefix, piece in found.items()):
+        kinds = ", ".join(dict.fromkeys(each.kind for each in schemes))
         raise LatentsmithError(
-            f"{file.name} holds no network that latentsmith knows ({', '.join(each.kind for each in schemes)}). "
+            f"{file.name} holds no network that latentsmith knows ({kinds}). "
             f"Its tensors are {some(shapes, 3) or 'none'}."
         )
     check_complete(file.name, [], [prefix + key for prefix in found if not found[prefix] for key in groups[prefix]])

@@ -9,7 +9,7 @@ from latentsmith.errors import LatentsmithError
 from latentsmith.families import ldm
 from latentsmith.families.base import Family
 from latentsmith.runtime.files import PathLike
-from latentsmith.runtime.stored import Shapes, open_stored, shapes_of
+from latentsmith.runtime.stored import Shapes, shapes_of
 from latentsmith.weights.component import Component
 from latentsmith.weights.locating import Locator
 from latentsmith.weights.naming import Naming, Place, Table, count, look_up
@@ -55,7 +55,7 @@ def open_controlnet(name: PathLike, family: Family) -> Component:
     """Only configs, or a file's header, are read."""
     repository = Locator({}).open(os.fspath(name))
     if isinstance(repository, WeightFile):
-        shapes = shapes_of(open_stored(repository.fetch(repository.file)).tensors)
+        shapes = shapes_of(repository.open(repository.file).tensors)
         for match in filter(None, (re.fullmatch(FIRST_LAYER, key) for key in shapes if len(shapes[key]) == 4)):
             return _from_file(repository, shapes, match[1], family)
     elif "config.json" in repository.files and repository.read_json("config.json").get("_class_name") == CLASS:

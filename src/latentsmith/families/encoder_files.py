@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 
 from latentsmith.encoders.language_model import NOT_TEXT, WRAPPERS
 from latentsmith.runtime.stored import Shapes
@@ -19,11 +20,12 @@ MODEL_TYPES = {  # By the class that a pipeline's index names.
     "Qwen3ForCausalLM": "qwen3",
     "Mistral3ForConditionalGeneration": "mistral3",
 }
+PROJECTION = "text_projection.weight"
 OPEN_CLIP_TOP: Table = {
     "text_model.embeddings.token_embedding": "token_embedding",
     "text_model.embeddings.position_embedding.weight": "positional_embedding",
     "text_model.final_layer_norm": "ln_final",
-    "text_projection.weight": Place("text_projection", form="transposed"),
+    PROJECTION: Place("text_projection", form="transposed"),
 }
 OPEN_CLIP_LAYER: Table = {
     **{
@@ -47,6 +49,11 @@ def _open_clip_place(key: str) -> Place:
 
 def open_clip_naming(keys: Collection[str]) -> Naming:
     return _open_clip_place
+
+
+def _linear_open_clip_naming(keys: Collection[str]) -> Naming:
+    """Some mergers save the projection as a layer's weight, which is not transposed."""
+    return lambda key: Place(key) if key == PROJECTION else _open_clip_place(key)
 
 
 def _clip(vocabulary: tuple[int, ...], length: int, inner: int, depth: int, projected: int | None) -> Described:
@@ -76,7 +83,7 @@ def describe_clip(shapes: Shapes) -> Described:
         shapes["text_model.embeddings.position_embedding.weight"][0],
         shapes["text_model.encoder.layers.0.mlp.fc1.weight"][0],
         count(shapes, "text_model.encoder.layers"),
-        shapes.get("text_projection.weight", (None,))[0],
+        shapes.get(PROJECTION, (None,))[0],
     )
 
 
@@ -86,7 +93,7 @@ def describe_open_clip(shapes: Shapes) -> Described:
         shapes["positional_embedding"][0],
         shapes["transformer.resblocks.0.mlp.c_fc.weight"][0],
         count(shapes, "transformer.resblocks"),
-        shapes["text_projection"][1],
+        shapes[PROJECTION][0] if PROJECTION in shapes else shapes["text_projection"][1],
     )
 
 
@@ -173,7 +180,9 @@ def _tidy_mistral(key: str) -> str | None:
 
 CLIP = Scheme("CLIP", r"(text_model\.)?encoder\.layers\.\d+\.mlp\.fc1\.", describe_clip, tidy=_tidy_clip)
 OPEN_CLIP = Scheme("OpenCLIP", r"transformer\.resblocks\.", describe_open_clip, None, open_clip_naming, _tidy_open_clip)
+LINEAR_OPEN_CLIP = replace(OPEN_CLIP, marks=re.escape(PROJECTION), naming=_linear_open_clip_naming)
 T5 = Scheme("T5", r"encoder\.block\.\d+\.layer\.", describe_t5, tidy=_tidy_t5)
 QWEN3 = Scheme("Qwen3", rf"{WRAPPERS}layers\.\d+\.self_attn\.q_norm\.", describe_qwen3, tidy=_tidy_qwen3)
 MISTRAL3 = Scheme("Mistral", rf"{WRAPPERS}layers\.\d+\.mlp\.gate_proj\.", describe_mistral, tidy=_tidy_mistral)
-ENCODERS = (CLIP, OPEN_CLIP, T5, QWEN3, MISTRAL3)  # Qwen3 has Mistral's marks too, so comes first.
+# One that has another's marks too comes before it.
+ENCODERS = (CLIP, LINEAR_OPEN_CLIP, OPEN_CLIP, T5, QWEN3, MISTRAL3)

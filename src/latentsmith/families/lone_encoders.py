@@ -12,8 +12,9 @@ from latentsmith.encoders.language_model import POOLINGS, LanguageModelEncoder, 
 from latentsmith.errors import LatentsmithError, did_you_mean, some
 from latentsmith.families.text import LanguageTower, T5Tower, TextModel, Tower
 from latentsmith.runtime.devices import Placement
+from latentsmith.runtime.quiet import quietly
 from latentsmith.weights.component import Component
-from latentsmith.weights.loading import LOADING, load_tokenizer
+from latentsmith.weights.loading import LOADING
 
 ALIASES = {"reason1": "nvidia/Cosmos-Reason1-7B@3210bec0495fdc7a8d3dbb8d58da5711eab4b423"}
 LENGTH = 512
@@ -27,7 +28,7 @@ REASON1_TEMPLATE = (
 class AnyLanguageTower(LanguageTower):
     """Loaded by transformers, which knows how every architecture names and packs its tensors."""
 
-    can_be_compact = False
+    can_be_compact, pads_with_end = False, True
 
     @property
     def width(self) -> int:
@@ -36,8 +37,12 @@ class AnyLanguageTower(LanguageTower):
     def rename(self, key: str) -> str | None:
         return key
 
+    def check_weights(self) -> None:
+        self.tokenizer()
+        self.files.check_files()
+
     def load(self, placement: Placement) -> TextEncoder:
-        tokenizer = load_tokenizer(self.tokenizer_files, pad_with_end=True)
+        tokenizer = self.tokenizer()
         return LanguageModelEncoder(self._load_network(placement), tokenizer, self.reading)
 
     def _load_network(self, placement: Placement) -> nn.Module:
@@ -49,9 +54,7 @@ class AnyLanguageTower(LanguageTower):
             "config": self.reading.cut_config(self.files.config, spare=1),
             "dtype": placement.dtype,
         }
-        verbosity = transformers.logging.get_verbosity()
-        with LOADING:
-            transformers.logging.set_verbosity_error()  # It would list every layer that was left out.
+        with LOADING, quietly():  # It would list every layer that was left out.
             transformers.logging.disable_progress_bar()
             try:
                 network, report = transformers.AutoModel.from_pretrained(
@@ -59,8 +62,6 @@ class AnyLanguageTower(LanguageTower):
                 )
             except Exception as error:
                 raise LatentsmithError(f"Cannot load {self.files} as a language model: {error}") from error
-            finally:
-                transformers.logging.set_verbosity(verbosity)
         if missing := report["missing_keys"]:
             raise LatentsmithError(f"The weights of {self.files} lack {some(sorted(missing), 3)}.")
         loaded: nn.Module = (
@@ -78,12 +79,7 @@ def lone_text_model(
         )
     if length is not None and not 1 <= length <= 2**17:
         raise LatentsmithError(f"The length must be from 1 to {2**17} tokens, not {length}.")
-    try:
-        text = TextModel([_tower(files, layers, pooling, length)], torch.bfloat16)
-        _ = text.shapes
-    except KeyError as error:
-        raise LatentsmithError(f"The config.json of {files} lacks {error}.") from error
-    return text
+    return TextModel([_tower(files, layers, pooling, length)], torch.bfloat16)
 
 
 def _tower(files: Component, layers: Sequence[int] | None, pooling: str | None, length: int | None) -> Tower:
@@ -93,7 +89,7 @@ def _tower(files: Component, layers: Sequence[int] | None, pooling: str | None, 
             raise LatentsmithError("T5 is read at its last layer, so --layers and --pooling do not apply.")
         return T5Tower(files, length or LENGTH)
     if kind == "qwen2_5_vl":
-        depth = files.config.get("text_config", files.config)["num_hidden_layers"]
+        depth = files.setting("num_hidden_layers")
         taps = _taps(layers or range(1, depth + 1), depth)
         return LanguageTower(
             files, Reading(REASON1_TEMPLATE, length or LENGTH, taps, masked=False, pooling=pooling or "full_concat")
@@ -103,7 +99,10 @@ def _tower(files: Component, layers: Sequence[int] | None, pooling: str | None, 
 
     if not {kind, files.config.get("text_config", {}).get("model_type")} & set(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
         raise LatentsmithError(f"{files} is of type {kind!r}, which is not a pipeline, T5 or a causal language model.")
-    settings = text_config(files.config)
+    try:
+        settings = text_config(files.config)
+    except Exception as error:  # Each kind of config has checks of its own.
+        raise LatentsmithError(f"The config.json of {files} is not that of a {kind} model: {error}") from error
     longest = getattr(settings, "max_position_embeddings", None) or length or LENGTH
     if length and length > longest:
         raise LatentsmithError(f"{files} reads at most {longest} tokens, not {length}.")

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from latentsmith.errors import LatentsmithError, explain_os_errors
+from latentsmith.errors import LatentsmithError
+from latentsmith.runtime.model_files import START_BYTES, read_small, refuse_mistaken
 from latentsmith.runtime.progress import note
+from latentsmith.weights.configs import checked
 from latentsmith.weights.single_file import Config
 
-MAX_BYTES = 10**6
+MAX_BYTES, MAX_ALIASES = 10**5, 12  # Released configs have 3 kB and no aliases, each of which can double the size.
 PREDICTIONS = {"eps": "epsilon", "v": "v_prediction", "EpsScaling": "epsilon", "VScaling": "v_prediction"}
 SCHEDULE = {"linear_start": ("beta_start", float), "linear_end": ("beta_end", float)}
 SCHEDULE |= dict.fromkeys(("timesteps", "num_timesteps"), ("num_train_timesteps", int))  # type: ignore[arg-type]
@@ -23,13 +25,14 @@ class Original(NamedTuple):
     vae: Config
 
 
-def find_original(checkpoint: Path, given: Path | None, unet: Config) -> Original:
+def find_original(checkpoint: Path | None, given: Path | None, unet: Config) -> Original:
     """The config that was given, or else the one with the checkpoint's name beside it."""
-    beside = filter(Path.is_file, map(checkpoint.with_suffix, (".yaml", ".yml")))
+    beside = filter(Path.is_file, map(checkpoint.with_suffix, (".yaml", ".yml")) if checkpoint else ())
     if (path := given or next(beside, None)) is None:
         return Original({}, {}, {})
     if not (settings := _within(_read(path), "model", "params")):
         if given:
+            refuse_mistaken(path, read_small(path, MAX_BYTES)[:START_BYTES])
             raise LatentsmithError(f"{path} is not an original Stable Diffusion config: it has no model.params.")
         note(f"{path} is not an original Stable Diffusion config, so it is not used.")
         return Original({}, {}, {})
@@ -37,19 +40,27 @@ def find_original(checkpoint: Path, given: Path | None, unet: Config) -> Origina
         vae = {"scaling_factor": float(settings["scale_factor"])} if "scale_factor" in settings else {}
         if _within(settings, "cond_stage_config", "params").get("layer", "last") != "last":
             note(f"{path} asks for an earlier layer of CLIP, which is not honoured: the last layer is read.")
-        return Original(_heads(settings, unet, path), _schedule(settings, path), vae)
-    except (TypeError, ValueError, ZeroDivisionError) as error:
+        return Original(_heads(settings, unet, path), checked(_schedule(settings, path), path), checked(vae, path))
+    except (TypeError, ValueError, ArithmeticError) as error:
         raise LatentsmithError(f"{path} has a setting that is not a usable number ({error}).") from error
 
 
+class _Loader(yaml.SafeLoader):  # type: ignore[misc]
+    aliases = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.aliases += self.check_event(yaml.AliasEvent)
+        if self.aliases > MAX_ALIASES:
+            raise yaml.YAMLError(f"it has more than {MAX_ALIASES} aliases")
+        return super().compose_node(parent, index)
+
+
 def _read(path: Path) -> object:
-    with explain_os_errors(f"read {path}"):
-        if path.stat().st_size > MAX_BYTES:
-            raise LatentsmithError(f"{path} is too large to be a YAML config.")
-        text = path.read_bytes()
+    text = read_small(path, MAX_BYTES)
     try:
-        return yaml.safe_load(text)
-    except (yaml.YAMLError, RecursionError) as error:
+        return yaml.load(text, _Loader)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        refuse_mistaken(path, text[:START_BYTES])
         raise LatentsmithError(f"{path} is not plain YAML: {' '.join(str(error).split())}") from error
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from latentsmith.errors import LatentsmithError
 from latentsmith.families import lone_encoders
 from latentsmith.families.assembling import Assembler
-from latentsmith.families.base import Family
+from latentsmith.families.base import Family, has_part
 from latentsmith.families.flux1 import Flux1
 from latentsmith.families.flux2 import Flux2Dev, Flux2Klein
 from latentsmith.families.lcm import LatentConsistency
@@ -85,12 +85,16 @@ def _family(found: Found, locator: Locator) -> Family:
         return kind(located)
     located = assembler.folder()
     index = located.repository.read_json("model_index.json")
-    folders = [folder for folder in NETWORK_FOLDERS if any(index.get(folder) or ())]
+    folders = [folder for folder in NETWORK_FOLDERS if has_part(index, folder)]
     configs = {folder: located.component(folder).config for folder in folders}
     for family in FAMILIES:
         if family.recognises(configs):
             return family(located)
+    kinds = [
+        f"{f}/config.json is of {c.get('_class_name') or c.get('model_type') or 'no class'}" for f, c in configs.items()
+    ]
     raise LatentsmithError(
         f"{located.repository.name} ({index.get('_class_name', 'an unknown pipeline')}) is not of a family that "
-        f"latentsmith knows: {', '.join(family.name for family in FAMILIES)}."
+        f"latentsmith knows: {', '.join(family.name for family in FAMILIES)}. "
+        f"Its {', and its '.join(kinds) or 'model_index.json names no denoiser'}."
     )

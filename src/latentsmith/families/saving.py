@@ -1,7 +1,6 @@
 """Writing a model as a diffusers folder or as a single file, one tensor at a time."""
 
 import json
-import math
 import shutil
 from collections.abc import Collection
 from functools import partial
@@ -44,10 +43,6 @@ def rounded(key: str, tensor: Lazy, dtype: torch.dtype) -> torch.Tensor:
     if dtype == torch.float16 != exact.dtype and result.isinf().any():
         raise LatentsmithError(f"{key} has values too large for float16. Use --dtype bfloat16.")
     return result
-
-
-def size_in_bytes(weights: Tensors) -> int:
-    return sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in weights.values())
 
 
 def save_model(

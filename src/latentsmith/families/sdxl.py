@@ -7,7 +7,7 @@ import torch
 
 from latentsmith.encoders.base import Conditioning
 from latentsmith.encoders.clip import ClipReading
-from latentsmith.families.base import Configs, Layout, Origin, Release, Spec, pipeline_index
+from latentsmith.families.base import Configs, Layout, Origin, Release, Spec, has_part, pipeline_index
 from latentsmith.families.encoder_files import CLIP, OPEN_CLIP
 from latentsmith.families.text import ClipTower, TextModel
 from latentsmith.families.unet import SD15_TEXT, SD_SCHEDULE, UNET_PARTS, UNetFamily, unet_inputs
@@ -81,7 +81,7 @@ class StableDiffusionXL(UNetFamily):
             "text_encoder": ClipReading("penultimate"),
             "text_encoder_2": ClipReading("penultimate", "projected"),
         }
-        present = [folder for folder in readings if any(self.pipeline_config.get(folder) or ())]
+        present = [folder for folder in readings if has_part(self.pipeline_config, folder)]
         return TextModel([ClipTower(self.component(folder), readings[folder]) for folder in present], torch.float16)
 
     def layout(self, with_text: bool) -> Layout:

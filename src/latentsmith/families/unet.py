@@ -10,7 +10,7 @@ from latentsmith.diffusion.ddpm import Ddpm
 from latentsmith.encoders.base import Conditioning
 from latentsmith.families import ldm
 from latentsmith.families.autoencoder import Autoencoder
-from latentsmith.families.base import Configs, Denoiser, Family, Layout
+from latentsmith.families.base import Configs, Denoiser, Family, Layout, side_of
 from latentsmith.families.encoder_files import CLIP
 from latentsmith.lora.keys import DENOISER, Spelling, Spellings
 
@@ -89,8 +89,7 @@ class UNetFamily(Family):
 
     @property
     def resolution(self) -> int:
-        cells = self.denoiser_files.config.get("sample_size") or 64
-        return int(cells if isinstance(cells, int) else min(cells)) * self.autoencoder.reduction
+        return side_of(self.denoiser_files.config.get("sample_size") or 64) * self.autoencoder.reduction
 
     @cached_property
     def autoencoder(self) -> Autoencoder:

@@ -1,17 +1,18 @@
 """The factors in a LoRA file, under the file's own names, with each writer's kind of alpha folded in."""
 
-import json
 import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from latentsmith.errors import LatentsmithError, explain_os_errors
+from latentsmith.errors import LatentsmithError
 from latentsmith.lora.adapter import Factors
 from latentsmith.runtime.devices import all_finite
+from latentsmith.runtime.model_files import MAX_JSON_BYTES, parse_json, read_small
 from latentsmith.runtime.tensor_files import Lazy
 
 KEY = re.compile(
@@ -26,26 +27,48 @@ OTHER_KINDS = {
     r"\.diff(_b)?$|lora_B\.bias$": "an adapter that also changes norms or biases",
 }
 PEFT_PREFIX = "base_model.model"
+MAX_RANK = 2**14  # Wider than any denoiser.
 
 
-def read_factors(path: Path, tensors: Mapping[str, Lazy], metadata: Mapping[str, str]) -> dict[str, Factors]:
-    """In float32. The names are all checked before any tensor is read, since the file might be a whole model."""
+class Unread(NamedTuple):
+    down: Lazy
+    up: Lazy
+    alpha: Lazy | None = None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The outputs and inputs of the module that it adapts."""
+        return self.up.shape[0], math.prod(self.down.shape[1:])
+
+
+def find_factors(path: Path, tensors: Mapping[str, Lazy]) -> dict[str, Unread]:
+    """From names and shapes alone, since the file might be a whole model."""
     for mark, kind in OTHER_KINDS.items():
         if any(re.search(mark, key) for key in tensors):
             raise LatentsmithError(f"{path} is {kind}. Only plain LoRAs can be applied.")
     modules: dict[str, dict[str, Lazy]] = defaultdict(dict)
     for key, tensor in tensors.items():
         if not (match := KEY.fullmatch(key)):
-            raise LatentsmithError(f"{path} is not a LoRA: it holds {key}.")
+            raise LatentsmithError(f"{path} is not a LoRA: it holds {key}. A whole model goes in place of MODEL.")
         if modules[match["module"]].setdefault(str(match.lastgroup), tensor) is not tensor:
             raise LatentsmithError(f"The LoRA {path} has several adapters for {match['module']}. Save one of them.")
     if not modules:
         raise LatentsmithError(f"{path} is not a LoRA: it is empty.")
-    settings, factors = _peft_settings(path, metadata), {}
-    for name, lazy in modules.items():
-        part = {kind: tensor.read().to(torch.float32, copy=True) for kind, tensor in lazy.items()}
+    for name, part in modules.items():
         if not _is_whole(part):
-            raise LatentsmithError(f"The LoRA {path} is damaged: {name} is incomplete, or is not finite.")
+            raise LatentsmithError(f"The LoRA {path} is damaged: {name} is incomplete.")
+        if (rank := part["down"].shape[0]) > MAX_RANK:
+            raise LatentsmithError(f"The LoRA {path} has rank {rank:,} for {name}, and the limit is {MAX_RANK:,}.")
+    return {name: Unread(**part) for name, part in modules.items()}
+
+
+def read_factors(path: Path, found: Mapping[str, Unread], metadata: Mapping[str, str]) -> dict[str, Factors]:
+    """In float32."""
+    settings, factors = _peft_settings(path, metadata), {}
+    for name, unread in found.items():
+        part = {kind: each.read().to(torch.float32, copy=True) for kind, each in unread._asdict().items() if each}
+        if not all_finite(part):
+            raise LatentsmithError(f"The LoRA {path} is damaged: {name} is not finite.")
         rank = len(part["down"])
         try:
             scale = part["alpha"].item() / rank if "alpha" in part else _peft_scale(settings, name, rank)
@@ -55,24 +78,21 @@ def read_factors(path: Path, tensors: Mapping[str, Lazy], metadata: Mapping[str,
     return factors
 
 
-def _is_whole(part: dict[str, torch.Tensor]) -> bool:
-    if not {"down", "up"} <= part.keys() or min(part["down"].ndim, part["up"].ndim) < 2:
+def _is_whole(part: Mapping[str, Lazy]) -> bool:
+    down, up = (part[kind].shape if kind in part else () for kind in ("down", "up"))
+    if min(len(down), len(up)) < 2:
         return False
-    ranks_agree = 0 < len(part["down"]) == part["up"].shape[1] == math.prod(part["up"].shape[1:])
-    return ranks_agree and ("alpha" not in part or part["alpha"].numel() == 1) and all_finite(part)
+    return 0 < down[0] == up[1] == math.prod(up[1:]) and ("alpha" not in part or math.prod(part["alpha"].shape) == 1)
 
 
 def _peft_settings(path: Path, metadata: Mapping[str, str]) -> dict[str, object]:
     """diffusers keeps peft's settings in the header, under each network's prefix. peft keeps them in a file beside."""
-    beside = path.with_name("adapter_config.json")
-    try:
-        settings = dict(json.loads(metadata.get("lora_adapter_metadata", "{}")))
-        if path.stem == "adapter_model" and beside.exists():
-            with explain_os_errors(f"read {beside}"):
-                settings |= {f"{PEFT_PREFIX}.{key}": value for key, value in json.loads(beside.read_bytes()).items()}
-        return settings
-    except (ValueError, TypeError, AttributeError) as error:
-        raise LatentsmithError(f"The adapter settings of {path} are not a JSON object.") from error
+    header = metadata.get("lora_adapter_metadata", "{}")
+    settings = parse_json(header.encode(), f"The record of adapter settings in {path}")
+    if path.stem == "adapter_model" and (beside := path.with_name("adapter_config.json")).exists():
+        own = parse_json(read_small(beside, MAX_JSON_BYTES), beside)
+        settings |= {f"{PEFT_PREFIX}.{key}": value for key, value in own.items()}
+    return settings
 
 
 def _peft_scale(settings: Mapping[str, object], name: str, rank: int) -> float:

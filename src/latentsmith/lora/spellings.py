@@ -11,7 +11,7 @@ from torch import nn
 
 from latentsmith.errors import LatentsmithError, some
 from latentsmith.lora.adapter import Adapter, Factors, adaptable
-from latentsmith.lora.factors import read_factors
+from latentsmith.lora.factors import find_factors, read_factors
 from latentsmith.lora.keys import DENOISER, KeyMap, Sizes, Spelling
 from latentsmith.runtime.progress import note
 from latentsmith.runtime.stored import open_stored
@@ -45,16 +45,17 @@ def read_lora(path: Path, networks: Mapping[str, nn.Module], keys: KeyMap) -> di
 def read_adapters(path: Path, keys: KeyMap) -> dict[str, Adapter]:
     """For each whole network that the file adapts. Every key must meet a module that it fits."""
     tensors, metadata = open_stored(path)
-    factors = read_factors(path, tensors, metadata)
-    sizes = {name: (len(up), down[0].numel()) for name, (down, up) in factors.items()}
+    found = find_factors(path, tensors)
+    sizes = {name: each.size for name, each in found.items()}
     targets = find_targets(sizes, keys)
-    if strangers := [name for name in factors if name not in targets or not fits(sizes[name], targets[name], keys)]:
+    if strangers := [name for name in found if name not in targets or not fits(sizes[name], targets[name], keys)]:
         denoisers = {name: size for name, size in sizes.items() if _split(name)[0] == DENOISER}
         hint = "" if denoisers.keys().isdisjoint(strangers) else keys.suggest(denoisers, metadata)
         raise LatentsmithError(
             f"The LoRA {path} does not fit this model: there is no module of the right size for {some(strangers, 3)}. "
             f"{hint or 'Use it with the model that it was trained on.'}"
         )
+    factors = read_factors(path, found, metadata)
     adapters: dict[str, Adapter] = {}
     for name, (role, modules, swaps_halves) in targets.items():
         down, up = factors[name]

@@ -1,18 +1,29 @@
 """Where files live, and writing them so that a kill leaves the old one or the new one."""
 
+import ctypes
+import errno
 import os
+import re
 import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 import fsspec
+from filelock import FileLock, Timeout
 from fsspec.implementations.local import LocalFileSystem
+from rich.filesize import decimal
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
 
 PathLike = str | os.PathLike[str]
+
+PATIENCE_SECONDS = 2
+AT_FDCWD, SWAP = -100, 2  # From Linux's <fcntl.h>. Its RENAME_EXCHANGE and macOS's RENAME_SWAP are the same number.
+_WRITING: ContextVar[frozenset[Path]] = ContextVar("writing", default=frozenset())
 
 
 def cache_home() -> Path:
@@ -20,7 +31,8 @@ def cache_home() -> Path:
 
 
 def is_url(location: PathLike) -> bool:
-    return "://" in os.fspath(location)
+    """One letter is a Windows drive, and not a protocol."""
+    return bool(re.match(r"([a-z][\w+.-]+::)*[a-z][\w+.-]+://", os.fspath(location), re.IGNORECASE))
 
 
 def absolute(location: PathLike) -> str:
@@ -31,15 +43,23 @@ def absolute(location: PathLike) -> str:
 def local_path(location: PathLike, flag: str) -> Path:
     if is_url(location):
         raise LatentsmithError(f"{flag} must be on this machine, and {location} is a URL.")
-    return Path(absolute(location))
+    refuse_unfinished(path := Path(absolute(location)))
+    return path
 
 
 def nearest_folder(path: Path) -> Path:
     """The folder that a new file or folder would be made under. Fails now, and not after the work, if it cannot be."""
     folder = next(parent for parent in path.parents if os.path.exists(parent))
     if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise LatentsmithError(f"Cannot write {path}: {folder} is not a folder that can be written to.")
+        cause = "it is read-only" if folder.is_dir() else "it is a file"
+        raise LatentsmithError(f"Cannot write {path}: {folder} is not a folder that can be written to, as {cause}.")
     return folder
+
+
+def check_room(path: Path, size: int, what: object, advice: str) -> None:
+    """For `size` more bytes at `path`."""
+    if size > (free := shutil.disk_usage(nearest_folder(Path(os.path.realpath(path)))).free):
+        raise LatentsmithError(f"{what} needs {decimal(size)}, and its disk has {decimal(free)} free. {advice}")
 
 
 def open_filesystem(location: PathLike) -> tuple[Any, str]:
@@ -62,26 +82,44 @@ def is_local(filesystem: Any) -> bool:
 
 
 @contextmanager
+def writing(path: Path, wait: bool = False) -> Iterator[None]:
+    """Be the only job that writes `path`, and clear up after any that was killed. It may be nested.
+
+    Another job is given a moment to finish, or with `wait` as long as it takes.
+    """
+    path = Path(os.path.realpath(path))
+    if path in _WRITING.get():
+        yield
+        return
+    with ExitStack() as held:
+        with explain_os_errors(f"write {path}"):
+            held.callback(_remove_empty, [folder for folder in path.parents if not os.path.exists(folder)])
+            path.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(_locked(path, -1 if wait else PATIENCE_SECONDS))
+            _tidy(path)
+        held.callback(_WRITING.reset, _WRITING.set(_WRITING.get() | {path}))
+        yield
+
+
+@contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path to write a file or folder at, and give it its real name once it is whole and on disk."""
-    path = path.resolve() if path.is_symlink() else path  # The link stays, and what it leads to is replaced.
-    scratch, old = (path.with_name(f".{path.name}.{state}") for state in ("partial", "old"))
-    with explain_os_errors(f"write {path}"):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        remove(scratch)
+    path = Path(os.path.realpath(path))  # A link stays, and what it leads to is replaced.
+    scratch = _beside(path, "partial")
+    with writing(path), explain_os_errors(f"write {path}"):
         try:
             yield scratch
             for file in scratch.rglob("*") if scratch.is_dir() else [scratch]:
                 if file.is_file():
                     with file.open("rb+") as stream:
                         os.fsync(stream.fileno())
-            if scratch.is_dir() and path.exists():  # A folder cannot be renamed over another.
-                remove(old)
-                path.rename(old)
-            scratch.replace(path)
-            remove(old)
+            if not (scratch.is_dir() and path.exists()):
+                scratch.replace(path)
+            elif not _exchange(scratch, path):  # A folder cannot be renamed over another.
+                path.rename(_beside(path, "old"))
+                scratch.rename(path)
         finally:
-            remove(scratch)
+            _tidy(path)
 
 
 def write_atomically(path: Path, data: str | bytes) -> None:
@@ -89,8 +127,69 @@ def write_atomically(path: Path, data: str | bytes) -> None:
         scratch.write_bytes(data.encode(errors="backslashreplace") if isinstance(data, str) else data)
 
 
+def refuse_unfinished(path: Path) -> None:
+    """Only the job that is writing a scratch file or folder may open it, to check it."""
+    real = Path(os.path.realpath(path))
+    for each in (real, *real.parents):
+        if (match := re.fullmatch(r"\.(.+)\.partial", each.name)) and each.parent / match[1] not in _WRITING.get():
+            raise LatentsmithError(
+                f"{each} is unfinished: a job is writing {match[1]} there, or was stopped while it did. "
+                "Wait for that job, or run its command again."
+            )
+
+
 def remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def _beside(path: Path, state: str) -> Path:
+    return path.parent / f".{path.name}.{state}"
+
+
+@contextmanager
+def _locked(path: Path, seconds: float) -> Iterator[None]:
+    """The system lets go of the lock however the process ends. A disk that has no locks is used without."""
+    lock = FileLock(file := _beside(path, "lock"), timeout=seconds)
+    try:
+        lock.acquire()
+    except Timeout as error:
+        raise LatentsmithError(f"Another job is writing {path}. Wait for it, or write somewhere else.") from error
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS):
+            raise
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # While it is held, so that whoever waits takes a new one. Windows removes it itself.
+            file.unlink()
+        lock.release()
+
+
+def _tidy(path: Path) -> None:
+    """What has the name `old` is always whole, so it can be put back if its successor never arrived."""
+    scratch, old = _beside(path, "partial"), _beside(path, "old")
+    if os.path.lexists(old) and not os.path.lexists(path):
+        old.rename(path)
+    remove(scratch)
+    if os.path.lexists(old):
+        remove(old.rename(scratch))
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two names in one step, which Linux and macOS can do on most disks."""
+    one, other = os.fsencode(first), os.fsencode(second)
+    with suppress(AttributeError):
+        if sys.platform == "linux":
+            return not ctypes.CDLL(None).renameat2(AT_FDCWD, one, AT_FDCWD, other, SWAP)
+        if sys.platform == "darwin":
+            return not ctypes.CDLL(None).renamex_np(one, other, SWAP)
+    return False
+
+
+def _remove_empty(folders: list[Path]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()

@@ -5,17 +5,19 @@ import re
 import threading
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Mapping, Sized
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from rich.filesize import decimal
+from safetensors import safe_open
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
-from latentsmith.runtime.tensor_files import DTYPE_CODES, Lazy
+from latentsmith.runtime.model_files import START_BYTES, parse_json, refuse_mistaken
+from latentsmith.runtime.quiet import quietly
+from latentsmith.runtime.tensor_files import DTYPE_CODES, Lazy, explain_damage
 
 Weights = dict[str, Lazy]
 Shapes = Mapping[str, tuple[int, ...]]
@@ -25,6 +27,7 @@ FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALES = ("weight_scale", "scale_weight")  # ComfyUI's name, and its older one.
 # What fp8 files carry for fp8 matrix products, which a weight that has been scaled back has no use for.
 FP8_EXTRAS = r"(.+\.)?(input_scale|scale_input|comfy_quant|scaled_fp8)"
+MAX_HEADER_BYTES, MAX_TENSORS = 3 * 10**7, 10**5  # A whole SDXL checkpoint has 2,515 tensors.
 UNPICKLING = threading.Lock()  # The names that PyTorch admits are one list for all threads.
 BETTER_FILE = "Use the model's bf16, fp16 or fp8 safetensors file; --quantize makes it small as it loads."
 
@@ -37,49 +40,68 @@ class Stored(NamedTuple):
 def open_stored(path: Path) -> Stored:
     """The format is read from the first bytes, and not from the name."""
     with explain_os_errors(f"read {path}"), path.open("rb") as stream:
-        start = stream.read(64)
+        start = stream.read(START_BYTES)
+    return _open_safetensors(path) if header_length(path, start) else Stored(_open_pickle(path), {})
+
+
+def header_length(name: object, start: bytes) -> int | None:
+    """Of the safetensors file that begins with these bytes, or None for a pickle. Anything else is refused."""
+    if start[8:9] == b"{" and not any(start[4:8]):
+        if (length := 8 + int.from_bytes(start[:8], "little")) > MAX_HEADER_BYTES:
+            raise LatentsmithError(f"{name} is damaged: its header claims {decimal(length)}. Get it again.")
+        return length
+    refuse_mistaken(name, start)
     if start.startswith(b"GGUF"):
-        raise LatentsmithError(f"{path} is a GGUF file, which latentsmith does not read. {BETTER_FILE}")
-    if start.startswith(b"version https://git-lfs"):
-        raise LatentsmithError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository.")
-    if start[8:9] != b"{" and start.startswith((b"PK\x03\x04", pickle.PROTO)):
-        return Stored(_open_pickle(path), {})
-    if start[8:9] != b"{" and path.suffix not in (".safetensors", ".sft"):
-        raise LatentsmithError(f"{path} holds no weights: it is neither a safetensors file nor a PyTorch checkpoint.")
-    return _open_safetensors(path)
+        raise LatentsmithError(f"{name} is a GGUF file, which latentsmith does not read. {BETTER_FILE}")
+    if not start.startswith((b"PK\x03\x04", pickle.PROTO)):
+        text = f" It begins: {start[:60].decode()}" if re.fullmatch(rb"[ -~]+", start[:60]) else ""
+        raise LatentsmithError(
+            f"{name} holds no weights: it is neither a safetensors file nor a PyTorch checkpoint.{text}"
+        )
+    return None
+
+
+def stored_from_header(name: str, header: bytes, fetch: Callable[[], Path]) -> Stored:
+    """For a safetensors file that is elsewhere. It is fetched only if a tensor is read."""
+    entries, whole = parse_json(header[8:], f"The header of {name}"), cache(lambda: open_stored(fetch()).tensors)
+    try:
+        metadata = {key: str(value) for key, value in (entries.pop("__metadata__", None) or {}).items()}
+        listed = {key: (tuple(map(int, each["shape"])), str(each["dtype"])) for key, each in entries.items()}
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise LatentsmithError(f"The header of {name} is not that of a safetensors file.") from error
+    return Stored(_lazy(name, listed, lambda key: whole()[key].read()), metadata)
 
 
 def shapes_of(tensors: Mapping[str, Lazy] | Mapping[str, torch.Tensor]) -> dict[str, tuple[int, ...]]:
     return {key: tuple(tensor.shape) for key, tensor in tensors.items()}
 
 
-@contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        with explain_os_errors(f"read {path}"):
-            yield
-    except SafetensorError as error:
-        raise LatentsmithError(
-            f"{path} is not a whole safetensors file ({error}). If it was downloaded or copied, get it again."
-        ) from error
-
-
 def _open_safetensors(path: Path) -> Stored:
     """The file stays open for as long as any of its tensors can be asked for. Nothing is mapped."""
 
     def read(key: str) -> torch.Tensor:
-        with _explained(path):
+        with explain_damage(path):
             tensor: torch.Tensor = file.get_tensor(key)
         return tensor
 
-    with _explained(path):
+    with explain_damage(path):
         file: Any = safe_open(path, "pt", backend="pread")
-        slices = {key: file.get_slice(key) for key in file.offset_keys()}
-    for key, part in slices.items():
-        if part.get_dtype() not in DTYPES:
-            raise LatentsmithError(f"{path} holds {key} as {part.get_dtype()}, which is not read. {BETTER_FILE}")
-    tensors = {key: Lazy(tuple(s.get_shape()), DTYPES[s.get_dtype()], partial(read, key)) for key, s in slices.items()}
-    return Stored(tensors, file.metadata() or {})
+        _check_count(path, keys := file.offset_keys())
+        listed = {key: (tuple((part := file.get_slice(key)).get_shape()), part.get_dtype()) for key in keys}
+    return Stored(_lazy(path, listed, read), file.metadata() or {})
+
+
+def _lazy(name: object, listed: Mapping[str, tuple[tuple[int, ...], str]], read: Callable[[str], Any]) -> Weights:
+    _check_count(name, listed)
+    for key, (_, code) in listed.items():
+        if code not in DTYPES:
+            raise LatentsmithError(f"{name} holds {key} as {code}, which is not read. {BETTER_FILE}")
+    return {key: Lazy(shape, DTYPES[code], partial(read, key)) for key, (shape, code) in listed.items()}
+
+
+def _check_count(name: object, keys: Sized) -> None:
+    if len(keys) > MAX_TENSORS:
+        raise LatentsmithError(f"{name} holds {len(keys):,} tensors, and no model has more than {MAX_TENSORS:,}.")
 
 
 class _Inert:
@@ -102,10 +124,12 @@ def _open_pickle(path: Path) -> Weights:
     refusal = f"{path} is damaged, or holds more than tensors. Get it again, or use a safetensors copy."
     is_zip = zipfile.is_zipfile(path)
     try:
-        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
+        foreign = _foreign_names(path) if is_zip else []
         stand_ins = [(_InertDict if name.lower().endswith("dict") else _Inert, name) for name in foreign]
-        with UNPICKLING, torch.serialization.safe_globals(list(stand_ins)):
+        with UNPICKLING, quietly(), torch.serialization.safe_globals(list(stand_ins)):
             state = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zip)
+    except LatentsmithError:
+        raise
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise LatentsmithError(refusal) from error
     if isinstance(state, dict) and isinstance(state.get("state_dict"), dict):
@@ -114,12 +138,31 @@ def _open_pickle(path: Path) -> Weights:
         raise LatentsmithError(refusal)
     # Trainers leave their step beside the tensors, and merging tools an empty second `state_dict`.
     tensors = {k: v for k, v in state.items() if k != "state_dict" and not isinstance(v, int | float | str | None)}
-    if not all(isinstance(key, str) and torch.is_tensor(value) for key, value in tensors.items()):
+    if not all(isinstance(key, str) and _is_plain(value) for key, value in tensors.items()):
         raise LatentsmithError(refusal)
-    return {key: Lazy(tuple(tensor.shape), tensor.dtype, tensor.detach) for key, tensor in tensors.items()}
+    listed = {key: (tuple(each.shape), DTYPE_CODES.get(each.dtype, str(each.dtype))) for key, each in tensors.items()}
+    return _lazy(path, listed, lambda key: tensors[key].detach())
 
 
-def scaled_back(tensors: Weights, path: Path) -> Weights:
+def _foreign_names(path: Path) -> list[str]:
+    """PyTorch compresses nothing, so nothing in a checkpoint can be larger than the file."""
+    with zipfile.ZipFile(path) as archive:
+        members = archive.infolist()
+    if not (indexes := [each for each in members if each.filename.endswith("/data.pkl")]):
+        raise LatentsmithError(f"{path} is a zip archive, and not a checkpoint. Unpack it, and give the file inside.")
+    if any(each.compress_type for each in members) or any(each.file_size > MAX_HEADER_BYTES for each in indexes):
+        raise LatentsmithError(f"{path} is compressed, or holds far more than tensors. Use a safetensors copy.")
+    return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+
+
+def _is_plain(value: object) -> bool:
+    """A view can claim any size, by repeating a few numbers."""
+    if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_meta:
+        return False
+    return value.nbytes <= value.untyped_storage().nbytes()
+
+
+def scaled_back(tensors: Weights, path: object) -> Weights:
     """Multiply each fp8 weight by its scale, which is one number or one for each row. Other packings are refused."""
     if any(key.endswith(".weight_scale_2") for key in tensors):
         raise LatentsmithError(f"{path} is quantized to nvfp4, which latentsmith does not read. {BETTER_FILE}")

@@ -43,9 +43,15 @@ Tensors = Mapping[str, torch.Tensor | Lazy]
 @contextmanager
 def open_tensors(path: Path) -> Iterator[Any]:
     """Open a file to read tensor by tensor. Nothing is mapped, so a tensor that was cast costs no memory twice."""
+    with explain_damage(path), safe_open(path, "pt", backend="pread") as file:
+        yield file
+
+
+@contextmanager
+def explain_damage(path: Path) -> Iterator[None]:
     try:
-        with explain_os_errors(f"read {path}"), safe_open(path, "pt", backend="pread") as file:
-            yield file
+        with explain_os_errors(f"read {path}"):
+            yield
     except SafetensorError as error:
         raise LatentsmithError(
             f"{path} is not a whole safetensors file ({error}). If it was downloaded or copied, get it again."
@@ -55,6 +61,10 @@ def open_tensors(path: Path) -> Iterator[Any]:
 def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     with open_tensors(path) as file:
         return {name: file.get_tensor(name) for name in file.offset_keys()}, file.metadata() or {}
+
+
+def size_in_bytes(tensors: Tensors) -> int:
+    return sum(math.prod(tensor.shape) * tensor.dtype.itemsize for tensor in tensors.values())
 
 
 def tensor_bytes(tensor: torch.Tensor) -> memoryview:

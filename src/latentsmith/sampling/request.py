@@ -10,12 +10,13 @@ from pathlib import Path
 from latentsmith.diffusion.schedule import Schedule
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family
-from latentsmith.runtime.files import PathLike, absolute
+from latentsmith.runtime.files import PathLike, absolute, local_path
 from latentsmith.runtime.progress import note
 from latentsmith.runtime.runs import RunFolder
 
 MAX_SIDE = 8192
 FOLDER_LORAS = ("adapter_model.safetensors", "pytorch_lora_weights.safetensors")  # As peft and diffusers save them.
+WITH_STRENGTH = r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)"
 Size = str | int | tuple[int, int]
 LoraChoice = PathLike | tuple[PathLike, float]
 
@@ -77,16 +78,23 @@ def parse_loras(choices: LoraChoice | Sequence[LoraChoice]) -> list[tuple[Path, 
     return [_parse_lora(choice) for choice in listed]  # type: ignore[arg-type]
 
 
+def choose_loras(family: Family, choices: LoraChoice | Sequence[LoraChoice]) -> list[tuple[Path, float]]:
+    """With a run's own LoRA first. Naming that one sets its strength, rather than applying it twice."""
+    chosen = parse_loras(choices)
+    return [(own, 1.0) for own in family.located.loras if not any(own.samefile(f) for f, _ in chosen)] + chosen
+
+
 def _parse_lora(choice: LoraChoice) -> tuple[Path, float]:
     if isinstance(choice, tuple | list):
         name, strength = os.fspath(choice[0]), float(choice[1])
     else:
         name, strength = os.fspath(choice), 1.0
         # Only a number after the last colon is a strength, so `C:\a.safetensors` keeps its drive.
-        if not os.path.exists(name) and (match := re.fullmatch(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)", name)):
+        if not os.path.exists(absolute(name)) and (match := re.fullmatch(WITH_STRENGTH, name)):
             name, strength = match[1], float(match[2])
-    path = Path(absolute(name))
+    path = local_path(name, "A LoRA")
     if os.path.isdir(path):
+        RunFolder(path).read_config()  # It refuses a run of a newer format.
         path = next((path / file for file in FOLDER_LORAS if os.path.isfile(path / file)), RunFolder(path).lora)
     if not os.path.isfile(path):
         raise LatentsmithError(

@@ -14,16 +14,17 @@ from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family, with_references
 from latentsmith.families.registry import open_model
 from latentsmith.lora.adapter import Adapter, attach
+from latentsmith.lora.keys import DENOISER
 from latentsmith.lora.spellings import read_lora
 from latentsmith.runtime.devices import Placement, explain_out_of_memory, release_memory
-from latentsmith.runtime.files import PathLike, absolute
+from latentsmith.runtime.files import PathLike, absolute, check_room
 from latentsmith.runtime.progress import note, progress_bar
 from latentsmith.runtime.runs import RunFolder
 from latentsmith.runtime.text import well_formed
 from latentsmith.sampling.generate import decode, first_noise, generate
 from latentsmith.sampling.pictures import check_output, describe, save_picture
 from latentsmith.sampling.references import Reference, References
-from latentsmith.sampling.request import LoraChoice, Request, Size, make_request, parse_loras
+from latentsmith.sampling.request import LoraChoice, Request, Size, choose_loras, make_request
 from latentsmith.weights.fitting import EXACT, FAST, Wishes, place
 
 WORKING_VALUES = 750  # For each pixel, at the widest point of the widest denoiser: a block of FLUX.2 dev.
@@ -75,10 +76,13 @@ def sample(
         match_target_size = _was_trained_on_matched_sizes(model)
     if negative and not request.uses_negative:
         note("The negative prompt is not used, because it needs guidance above 1, and a model that is not distilled.")
-    chosen = parse_loras(lora)
-    # Naming a run's own LoRA sets its strength, rather than applying it twice.
-    files = [(own, 1.0) for own in family.located.loras if not any(own.samefile(f) for f, _ in chosen)] + chosen
+    if path is not None:
+        check_room(path, 3 * math.prod(request.size), path, "Make room, or choose another --out.")
+    files = choose_loras(family, lora)
     stages = _stages(family, _read_loras(family, files), request, refiner, refine_from)
+    family.check_weights()
+    for cut in family.text.truncated([well_formed(prompt)]):
+        note(f"The prompt has {cut.tokens} tokens, and this model reads only the first {cut.limit}.")
 
     latents, generator = first_noise(request)
     with explain_out_of_memory("sampling", "Try a smaller --size, or give --memory fewer gigabytes than are free."):
@@ -106,7 +110,7 @@ def _was_trained_on_matched_sizes(model: PathLike) -> bool:
 def _read_loras(family: Family, files: list[tuple[Path, float]]) -> Loras:
     if not files:
         return []
-    networks = family.text.empty_networks() | {"denoiser": family.empty_denoiser()}
+    networks = family.text.outlines() | {DENOISER: family.denoiser_outline()}
     return [(read_lora(file, networks, family.lora_keys), strength) for file, strength in files]
 
 
@@ -122,6 +126,8 @@ def _stages(family: Family, loras: Loras, request: Request, refiner: PathLike | 
     head, tail = request.schedule.split(family.process.time_after(share))
     if not (head.steps and tail.steps):
         raise LatentsmithError(f"Handing over at {share} leaves a model no steps. Change --refine-from or --steps.")
+    second.text.check_weights()
+    second.check_denoiser()
     return [Stage(family, loras, replace(request, schedule=head)), Stage(second, [], replace(request, schedule=tail))]
 
 
@@ -129,7 +135,7 @@ def _encode(
     stage: Stage, placement: Placement, wishes: Wishes, prompt: str, negative: str
 ) -> tuple[Conditioning, Conditioning]:
     text = stage.family.text
-    encoder = text.load(place("text encoder", text.empty_networks().values(), placement, wishes, EXACT))
+    encoder = text.load(place("text encoder", text.outlines().values(), placement, wishes, EXACT))
     for adapters, strength in stage.loras:
         for folder, each in encoder.encoders.items():
             attach(each.network, adapters[folder], strength)
@@ -154,9 +160,9 @@ def _denoise(
     values = math.prod(request.shape) + sum(t.numel() for name, t in texts[0].items() if name.startswith("reference"))
     pixels = values / family.autoencoder.channels * family.autoencoder.reduction**2
     working = WORKING_VALUES * pixels * placement.dtype.itemsize * (1 + request.uses_negative)
-    denoiser = family.load_denoiser(place("denoiser", [family.empty_denoiser()], placement, wishes, FAST, working))
+    denoiser = family.load_denoiser(place("denoiser", [family.denoiser_outline()], placement, wishes, FAST, working))
     for adapters, strength in stage.loras:
-        attach(denoiser.network, adapters["denoiser"], strength)
+        attach(denoiser.network, adapters[DENOISER], strength)
     with progress_bar("Sampling", len(stage.request.schedule.steps)) as bar:
         for latents in generate(stage.family, denoiser, stage.request, *texts, start):
             result = latents.cpu()  # This waits for the device, so that the bar tells the truth.

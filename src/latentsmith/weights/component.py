@@ -7,9 +7,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from latentsmith.runtime.stored import Weights
+from latentsmith.errors import LatentsmithError
+from latentsmith.runtime.model_files import START_BYTES, refuse_mistaken
+from latentsmith.runtime.stored import Stored, Weights
 from latentsmith.runtime.threads import map_ahead
-from latentsmith.weights.repository import Repository
+from latentsmith.weights.configs import checked
+from latentsmith.weights.repository import Download, Repository
 
 # In order of preference. The Hub often holds several of these for one network, and only one is downloaded.
 WEIGHT_FILES = [
@@ -63,6 +66,9 @@ class Component:
             raise self.repository.missing(self._file(name))
         return self.repository.fetch(self._file(name))
 
+    def open(self, name: str) -> Stored:
+        return self.repository.open(self._file(name))
+
     def read_bytes(self, name: str) -> bytes:
         return self.repository.read_bytes(self._file(name))
 
@@ -71,7 +77,13 @@ class Component:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return self.read_json("config.json") | self.overrides
+        return checked(self.read_json("config.json") | self.overrides, f"the config of {self}")
+
+    def setting(self, name: str) -> Any:
+        """One that has no default. It is the language model's, where the checkpoint also has a vision tower."""
+        if name not in (settings := self.config.get("text_config", self.config)):
+            raise LatentsmithError(f"The config.json of {self} lacks {name!r}.")
+        return settings[name]
 
     def _weights_name(self) -> str:
         name = next((name for name in WEIGHT_FILES if self._has(name)), None)
@@ -90,12 +102,33 @@ class Component:
                 raise self.repository.missing(self._file(shard))
         return shards
 
+    def size(self) -> int:
+        """The bytes of its weight files. Nothing is downloaded."""
+        return sum(self.repository.size(self._file(name)) for name in self.weight_files())
+
+    def downloads(self, wanted: Callable[[str], bool] = lambda key: True) -> dict[str, Download]:
+        """For those of its weight files that are not yet on this machine, by where they are."""
+        files = map(self._file, self.weight_files(wanted))
+        found = {f"{self.repository.name}/{file}": self.repository.to_download(file) for file in files}
+        return {name: download for name, download in found.items() if download.bytes}
+
+    def knows_identity(self, wanted: Callable[[str], bool] = lambda key: True) -> bool:
+        """Whether `identity` has no weights to download."""
+        return all(self.repository.knows_digest(self._file(name)) for name in self.weight_files(wanted))
+
+    def check_files(self, wanted: Callable[[str], bool] = lambda key: True) -> bool:
+        """Refuse any weight file on this machine that is not a whole one. Tells whether they all are here."""
+        names = self.weight_files(wanted)
+        opened = [self.open(name) for name in names if not self.repository.to_download(self._file(name)).bytes]
+        return len(opened) == len(names)
+
     def fetch_network(self) -> Path:
         """The folder, with the config and all the weights in it, for a library that loads by itself."""
         return [self.fetch(name) for name in (self._weights_name(), *self.weight_files(), "config.json")][-1].parent
 
     def identity(self, wanted: Callable[[str], bool] = lambda key: True) -> dict[str, Any]:
         """All that makes this network compute what it does, found without loading it."""
+        self.check_files(wanted)
         digests = list(map_ahead(self.repository.digest, map(self._file, self.weight_files(wanted))))
         return {"config": essential(self.config), "weights": digests}
 
@@ -115,7 +148,10 @@ class Component:
     def tokenizer_files(self) -> list[str]:
         if not self.has_vocabulary:
             raise self.repository.missing(self._file("tokenizer.json"))
-        return [name for name in TOKENIZER_FILES if self._has(name)]
+        names = [name for name in TOKENIZER_FILES if self._has(name)]
+        for name in names:
+            refuse_mistaken(f"{self}/{name}", self.read_bytes(name)[:START_BYTES])
+        return names
 
     def tokenizer_identity(self) -> dict[str, Any]:
         return {

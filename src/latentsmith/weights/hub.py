@@ -1,14 +1,21 @@
 """Models on the Hugging Face Hub, downloaded one file at a time as stages need them."""
 
-from functools import cached_property
+from contextlib import nullcontext
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, tqdm  # type: ignore[attr-defined]
+from rich.filesize import decimal
 
 from latentsmith.errors import LatentsmithError
+from latentsmith.runtime.files import check_room
 from latentsmith.runtime.progress import note
-from latentsmith.weights.repository import Folder, Repository
+from latentsmith.runtime.quiet import quietly
+from latentsmith.weights.repository import NOTED_BYTES, Download, Folder, Repository
 
 TIMEOUT_SECONDS = 15
 ANCHORS = ("model_index.json", "config.json")  # A small file that every pipeline, or every lone network, has.
@@ -17,11 +24,12 @@ ANCHORS = ("model_index.json", "config.json")  # A small file that every pipelin
 def open_hub(name: str, downloads: Path | None = None, anchors: tuple[str, ...] = ANCHORS) -> Repository:
     """Open `owner/model` or `owner/model@revision`. With no connection, use what was downloaded before.
 
-    The first of `anchors` that it has is downloaded at once.
+    It is found again by the first of `anchors` that it has, once that has been downloaded.
     """
     repo, _, revision = name.partition("@")
     try:
-        info = hub.model_info(repo, revision=revision or None, files_metadata=True, timeout=TIMEOUT_SECONDS)
+        with quietly():
+            info = hub.model_info(repo, revision=revision or None, files_metadata=True, timeout=TIMEOUT_SECONDS)
     except Exception as error:  # The HTTP client's errors share no base class with the Hub's.
         for anchor in anchors:
             if isinstance(path := hub.try_to_load_from_cache(repo, anchor, downloads, revision or None), str):
@@ -35,11 +43,12 @@ def open_hub(name: str, downloads: Path | None = None, anchors: tuple[str, ...] 
 class _Online(Repository):
     def __init__(self, name: str, info: hub.ModelInfo, downloads: Path | None, anchors: tuple[str, ...]) -> None:
         self.name, self._commit, self._downloads = name, info.sha, downloads
-        self._repo, _, revision = name.partition("@")
+        self._repo, _, self._revision = name.partition("@")
         self._digests = {file.rfilename: file.lfs.sha256 if file.lfs else None for file in info.siblings or ()}
-        # Fetching one file by branch records the branch's commit, which is how it is found again offline.
-        for anchor in [anchor for anchor in anchors if anchor in self._digests][:1]:
-            self._carry_over(self._download(anchor, revision or None).parents[anchor.count("/")])
+        self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        self._anchor = next((anchor for anchor in anchors if anchor in self._digests), None)
+        if self._anchor and self._anchor in ANCHORS:
+            self.fetch(self._anchor)
 
     def _carry_over(self, snapshot: Path) -> None:
         """After a new commit, link what was downloaded and is unchanged, so that it is still found offline."""
@@ -54,16 +63,55 @@ class _Online(Repository):
         return frozenset(self._digests)
 
     def fetch(self, file: str) -> Path:
-        return self._download(file, self._commit)
+        if file != self._anchor:
+            return self._download(file, self._commit)
+        # Fetching one file by branch records the branch's commit, which is how it is found again offline.
+        path, self._anchor = self._download(file, self._revision or None), None
+        self._carry_over(path.parents[file.count("/")])
+        return path
+
+    def size(self, file: str) -> int:
+        return self._sizes[file]
+
+    def to_download(self, file: str) -> Download:
+        folder = self._downloads or Path(constants.HF_HUB_CACHE)
+        blobs = folder / repo_folder_name(repo_id=self._repo, repo_type="model") / "blobs"
+        is_linked = isinstance(hub.try_to_load_from_cache(self._repo, file, folder, self._commit), str)
+        is_here = is_linked or ((digest := self._digests[file]) is not None and (blobs / digest).exists())
+        return Download() if is_here else Download(self.size(file), folder)
+
+    def read_start(self, file: str, count: int) -> bytes:
+        url = hub.hf_hub_url(self._repo, file, revision=self._commit)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
+        try:
+            with quietly():
+                hf_raise_for_status(response := hub.get_session().get(url, headers=headers, timeout=TIMEOUT_SECONDS))
+        except Exception as error:
+            raise _explain(self._repo, error) from error
+        return bytes(response.content[:count])
+
+    def knows_digest(self, file: str) -> bool:
+        return bool(self._digests[file]) or super().knows_digest(file)
 
     def digest(self, file: str) -> str:
         return self._digests.get(file) or super().digest(file)
 
     def _download(self, file: str, revision: str | None) -> Path:
+        """Only a long download shows the client's progress bar, and what it has to say of retries."""
+        size, folder = self.to_download(file)
+        if is_long := size > NOTED_BYTES:
+            note(f"Downloading {self._repo}/{file} ({decimal(size)})")
+        if folder is not None:
+            check_room(folder / file, size, f"{self._repo}/{file}", "HF_HOME chooses where downloads go.")
+        bar: Any = None if is_long else partial(tqdm, disable=True)
         try:
-            return Path(hub.hf_hub_download(self._repo, file, revision=revision, cache_dir=self._downloads))
+            with nullcontext() if is_long else quietly():
+                path = hub.hf_hub_download(
+                    self._repo, file, revision=revision, cache_dir=self._downloads, tqdm_class=bar
+                )
         except Exception as error:
             raise _explain(self._repo, error) from error
+        return Path(path)
 
 
 class _Downloaded(Folder):

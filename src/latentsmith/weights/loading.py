@@ -1,5 +1,6 @@
 """Building a network empty, and filling it tensor by tensor. A missing, unknown or misshapen tensor is an error."""
 
+import itertools
 import threading
 from collections.abc import Callable
 from copy import deepcopy
@@ -8,29 +9,52 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from latentsmith.errors import LatentsmithError, some
 from latentsmith.runtime.devices import Placement, explain_out_of_memory
 from latentsmith.runtime.extras import bitsandbytes
+from latentsmith.runtime.model_files import parse_json
+from latentsmith.runtime.quiet import quietly
 from latentsmith.runtime.sharding import shard_like
 from latentsmith.runtime.stored import FP8, Shapes, Weights, open_stored, scaled_back, shapes_of
 from latentsmith.weights.compact import make_compact, wide_layers
 from latentsmith.weights.component import Component
 
 LOADING = threading.Lock()  # Building a network without weights patches how every thread assigns parameters.
+MAX_PARAMETERS = 10_000  # The most in any released network is 1,680.
+KEPT_OUTLINES = 32
+_OUTLINES: dict[str, nn.Module] = {}
 Network = TypeVar("Network", bound=nn.Module)
 Rename = Callable[[str], str | None]  # From a tensor's name on disk to its name in the network; None leaves it out.
+
+
+class _NoStart(TorchFunctionMode):
+    """Skips giving starting values to tensors that have none, which is most of the time that building takes."""
+
+    fillers = frozenset(("kaiming_uniform_", "uniform_", "normal_", "trunc_normal_", "zero_", "fill_", "constant_"))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in self.fillers and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
+            return tensor
+        return func(*args, **(kwargs or {}))
 
 
 def build_empty(component: object, build: Callable[[], Network]) -> Network:
     """Build with parameters on the meta device. Buffers are real, since some are computed and never saved."""
     from accelerate import init_empty_weights
 
-    with LOADING:
-        bitsandbytes()
+    def count_one(*_: object) -> None:
+        if next(parameters) > MAX_PARAMETERS:
+            raise ValueError(f"it has more than {MAX_PARAMETERS:,} tensors")
+
+    parameters = itertools.count()
     try:
-        with LOADING, init_empty_weights(include_buffers=False):
-            return build()
+        with LOADING, quietly():
+            bitsandbytes()
+            with register_module_parameter_registration_hook(count_one), init_empty_weights(False), _NoStart():
+                return build()
     except Exception as error:  # Each library, and each version, has errors of its own for a bad config.
         raise LatentsmithError(f"The config of {component} describes no network that can be built: {error}") from error
 
@@ -49,6 +73,22 @@ def build_stock(config: dict[str, Any], whose: object) -> nn.Module:
 
     network: nn.Module = build_empty(whose, build)
     return network
+
+
+def outline(description: object, empty: Callable[[], nn.Module]) -> nn.Module:
+    """An empty network to look at and never change, which all who give the same `description` share."""
+    key = repr(description)
+    if (network := _OUTLINES.get(key)) is None:
+        network = empty()
+        with LOADING:
+            _OUTLINES[key] = network
+            if len(_OUTLINES) > KEPT_OUTLINES:
+                del _OUTLINES[next(iter(_OUTLINES))]
+    return network
+
+
+def stock_outline(config: dict[str, Any], whose: object) -> nn.Module:
+    return outline(config, lambda: build_stock(config, whose))
 
 
 def fill(network: Network, component: Component, placement: Placement, rename: Rename = lambda key: key) -> Network:
@@ -96,8 +136,25 @@ def _tensors(path: Path) -> Weights:
 
 def fitting_weights(component: Component, expected: Shapes, rename: Rename) -> Weights:
     """The component's tensors by the network's names, once it is known that they are exactly those expected."""
+    return _fitting(component, read_weights(component, lambda key: rename(key) is not None), expected, rename)
+
+
+def check_weights(component: Component, empty: Callable[[], nn.Module], rename: Rename = str) -> None:
+    """Raise what `fill` would, from the headers alone. Weights that are still to be downloaded are passed over."""
+
+    def wanted(key: str) -> bool:
+        return rename(key) is not None
+
+    if component.check_files(wanted):
+        stored: Weights = {}
+        for file in component.weight_files(wanted):
+            stored |= scaled_back(component.open(file).tensors, component.fetch(file))
+        _fitting(component, component.arrange(stored), shapes_of(empty().state_dict()), rename)
+
+
+def _fitting(component: Component, stored: Weights, expected: Shapes, rename: Rename) -> Weights:
     weights, unknown = {}, []
-    for key, tensor in read_weights(component, lambda key: rename(key) is not None).items():
+    for key, tensor in stored.items():
         if (name := rename(key)) is None:
             continue
         if name not in expected:
@@ -127,8 +184,11 @@ def load_tokenizer(component: Component, pad_with_end: bool = False) -> Any:
 
     folder = [component.fetch(name) for name in component.tokenizer_files()][-1].parent
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    except Exception as error:  # The tokenizers library raises bare exceptions.
+        with quietly():
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    except Exception as error:  # The tokenizers library raises bare exceptions, which name no file.
+        for name in filter(lambda name: name.endswith(".json"), component.tokenizer_files()):
+            parse_json(component.read_bytes(name), f"Cannot load the tokenizer: {component}/{name}")
         raise LatentsmithError(f"Cannot load the tokenizer in {component}: {error}") from error
     if tokenizer.pad_token is None and pad_with_end:
         tokenizer.pad_token = tokenizer.eos_token

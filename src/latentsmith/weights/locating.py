@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from latentsmith.errors import LatentsmithError, did_you_mean
-from latentsmith.runtime.files import PathLike, absolute, is_url, local_path
+from latentsmith.runtime.files import PathLike, absolute, is_url, local_path, refuse_unfinished
 from latentsmith.runtime.progress import note
 from latentsmith.runtime.runs import RunFolder
 from latentsmith.weights.component import Component
@@ -16,8 +16,8 @@ from latentsmith.weights.remote import Remote
 from latentsmith.weights.repository import Folder, Repository
 from latentsmith.weights.single_file import Lender, WeightFile
 
-HUB_ID = r"\w[\w.-]*/\w[\w.-]*(@\S+)?"
-HUB_FILE = r"(?P<model>(?P<owner>\w[\w.-]*)/\w[\w.-]*(@[^\s/]+)?)/(?P<file>\S+)"
+HUB_ID = r"(?a)\w[\w.-]*/\w[\w.-]*(@\S+)?"
+HUB_FILE = r"(?a)(?P<model>(?P<owner>\w[\w.-]*)/\w[\w.-]*(@[^\s/]+)?)/(?P<file>\S+)"
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 
 
@@ -130,6 +130,7 @@ class Locator:
             folder, _, file = name.rpartition("/")
             is_file = file.lower().endswith(WEIGHT_SUFFIXES)
             return WeightFile(name, Remote(folder, downloads, file), file) if is_file else Remote(name, downloads)
+        refuse_unfinished(path)
         if name and os.path.isdir(path):
             return Folder(path)
         if os.path.isfile(path):
@@ -137,7 +138,7 @@ class Locator:
         if "--" not in name and ".." not in name and (repository := _on_the_hub(name, downloads)):
             return repository
         raise LatentsmithError(
-            f"There is no model {name!r}.{did_you_mean(name, self.aliases)} Give a folder, a file, a Hub id like "
+            f"There is no model '{name}'.{did_you_mean(name, self.aliases)} Give a folder, a file, a Hub id like "
             f"owner/model, or one of these names: {', '.join(self.aliases)}."
         )
 
@@ -145,7 +146,7 @@ class Locator:
 def _on_the_hub(name: str, downloads: Path | None) -> Repository | None:
     from latentsmith.weights.hub import open_hub
 
-    if not name.endswith(WEIGHT_SUFFIXES):
+    if not name.lower().endswith(WEIGHT_SUFFIXES):
         return open_hub(name, downloads) if re.fullmatch(HUB_ID, name) else None
     match = re.fullmatch(HUB_FILE, name)
     if not match or os.path.isdir(match["owner"]):  # Under a folder that is here, it is a mistyped path.

@@ -4,15 +4,13 @@ import hashlib
 from functools import cached_property
 from pathlib import Path
 
-from filelock import FileLock
+from rich.filesize import decimal
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
-from latentsmith.runtime.files import atomic, cache_home, open_filesystem, write_atomically
+from latentsmith.runtime.files import atomic, cache_home, open_filesystem, write_atomically, writing
 from latentsmith.runtime.memo import listed_stamp
 from latentsmith.runtime.progress import note
-from latentsmith.weights.repository import Repository
-
-NOTED_BYTES = 10**8
+from latentsmith.weights.repository import NOTED_BYTES, Download, Repository
 
 
 class Remote(Repository):
@@ -23,6 +21,7 @@ class Remote(Repository):
         self._filesystem, root = open_filesystem(url)
         self._root = root.rstrip("/")
         self._folder = (downloads or cache_home() / "models") / hashlib.sha256(self.name.encode()).hexdigest()[:32]
+        self._fetched: set[str] = set()
         self._filesystem.invalidate_cache()
         with explain_os_errors(f"read {url}/{only}" if only else f"read {url}"):
             if only:
@@ -39,15 +38,37 @@ class Remote(Repository):
         return frozenset(self._details)
 
     def fetch(self, file: str) -> Path:
-        path, info = self._folder / file, self._details[file]
-        record, stamp = path.with_name(f".{path.name}.version"), listed_stamp(info)
-        with explain_os_errors(f"download {self.name}/{file}"):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_name(f".{path.name}.lock")):  # Several workers on one machine share one copy.
-                if not (stamp and path.exists() and record.exists() and record.read_text() == stamp):
-                    if (info["size"] or 0) > NOTED_BYTES:
-                        note(f"Downloading {self.name}/{file}")
-                    with atomic(path) as scratch:
-                        self._filesystem.get_file(f"{self._root}/{file}", str(scratch))
-                    write_atomically(record, stamp or "")
+        path = self._folder / file
+        if self._is_current(file):
+            return path
+        with writing(path, wait=True):  # Several workers on one machine share one copy.
+            if not self._is_current(file):
+                if self.size(file) > NOTED_BYTES:
+                    note(f"Downloading {self.name}/{file} ({decimal(self.size(file))})")
+                with atomic(path) as scratch, explain_os_errors(f"download {self.name}/{file} to {path.parent}"):
+                    self._filesystem.get_file(f"{self._root}/{file}", str(scratch))
+                write_atomically(self._record(file), listed_stamp(self._details[file]) or "")
+                self._fetched.add(file)
         return path
+
+    def size(self, file: str) -> int:
+        return int(self._details[file]["size"] or 0)
+
+    def to_download(self, file: str) -> Download:
+        return Download() if self._is_current(file) else Download(self.size(file), self._folder.parent)
+
+    def read_start(self, file: str, count: int) -> bytes:
+        with explain_os_errors(f"read {self.name}/{file}"):
+            return bytes(self._filesystem.cat_file(f"{self._root}/{file}", 0, min(count, self.size(file))))
+
+    def _record(self, file: str) -> Path:
+        path = self._folder / file
+        return path.with_name(f".{path.name}.version")
+
+    def _is_current(self, file: str) -> bool:
+        """A server that gives no version is asked again by each job."""
+        try:
+            stamp, recorded = listed_stamp(self._details[file]), self._record(file).read_text()
+            return (recorded == stamp or file in self._fetched) and (self._folder / file).exists()
+        except OSError:
+            return False

@@ -1,15 +1,27 @@
 """A model's files, wherever they are."""
 
 import hashlib
-import json
 import os
 from abc import ABC, abstractmethod
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.runtime.memo import Memo, local_stamp
+from latentsmith.runtime.model_files import MAX_JSON_BYTES, START_BYTES, parse_json, read_small
+from latentsmith.runtime.stored import Stored, header_length, open_stored, stored_from_header
+from latentsmith.weights.configs import checked
+
+MAX_DOCUMENT_BYTES = 10**8  # The largest released tokenizers have a third of this.
+NOTED_BYTES = 10**8  # A download is announced from this size.
+
+
+class Download(NamedTuple):
+    """What is still to be fetched, and the folder that it would go to."""
+
+    bytes: int = 0
+    folder: Path | None = None
 
 
 class Repository(ABC):
@@ -26,6 +38,28 @@ class Repository(ABC):
     def fetch(self, file: str) -> Path:
         """A local path to the file, downloading it if need be."""
 
+    def size(self, file: str) -> int:
+        with explain_os_errors(f"read {self.name}/{file}"):
+            return self.fetch(file).stat().st_size
+
+    def to_download(self, file: str) -> Download:
+        return Download()
+
+    def read_start(self, file: str, count: int) -> bytes:
+        """The first bytes of a file that has not been downloaded."""
+        raise NotImplementedError
+
+    def open(self, file: str) -> Stored:
+        """Of a safetensors file that has not been downloaded, only the header is, until a tensor is read."""
+        name = f"{self.name}/{file}"
+        if self.to_download(file).bytes and (length := header_length(name, self.read_start(file, START_BYTES))):
+            return stored_from_header(name, self.read_start(file, length), lambda: self.fetch(file))
+        return open_stored(self.fetch(file))
+
+    def knows_digest(self, file: str) -> bool:
+        """Whether `digest` has nothing to download."""
+        return not self.to_download(file).bytes
+
     def digest(self, file: str) -> str:
         """The file's SHA-256, which is also how the Hub identifies weights."""
         path = self.fetch(file).resolve()
@@ -37,22 +71,14 @@ class Repository(ABC):
                 memo.remember(str(path), stamp, digest)
         return str(digest)
 
-    def read_bytes(self, file: str) -> bytes:
-        path = self.fetch(file)
-        with explain_os_errors(f"read {path}"):
-            return path.read_bytes()
+    def read_bytes(self, file: str, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
+        return read_small(self.fetch(file), limit, f"{self.name}/{file}")
 
     def read_json(self, file: str) -> dict[str, Any]:
         if file not in self.files:
             raise self.missing(file)
-        path = f"{self.name}/{file}"
-        try:
-            document = json.loads(self.read_bytes(file))
-        except ValueError as error:
-            raise LatentsmithError(f"{path} is not valid JSON ({error}).") from error
-        if not isinstance(document, dict):
-            raise LatentsmithError(f"{path} should hold a JSON object.")
-        return document
+        name = f"{self.name}/{file}"
+        return checked(parse_json(self.read_bytes(file, MAX_JSON_BYTES), name), name)
 
     def missing(self, what: str) -> LatentsmithError:
         return LatentsmithError(f"{self.name} has no {what}. Is it a whole model in the diffusers layout?")

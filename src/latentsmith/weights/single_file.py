@@ -5,31 +5,31 @@ import hashlib
 import json
 import re
 import zlib
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from filelock import FileLock
-
 from latentsmith.errors import LatentsmithError, explain_os_errors
-from latentsmith.runtime.files import cache_home, write_atomically
+from latentsmith.runtime.files import cache_home, write_atomically, writing
 from latentsmith.runtime.memo import Memo, local_stamp
+from latentsmith.runtime.model_files import check_size
 from latentsmith.runtime.progress import note
-from latentsmith.runtime.stored import SCALES, Shapes, Weights, open_stored, shapes_of
-from latentsmith.runtime.tensor_files import tensor_bytes
+from latentsmith.runtime.stored import SCALES, Shapes, Stored, Weights, open_stored, scaled_back, shapes_of
+from latentsmith.runtime.tensor_files import size_in_bytes, tensor_bytes
 from latentsmith.weights.component import Component, essential
-from latentsmith.weights.loading import build_stock
+from latentsmith.weights.configs import checked
+from latentsmith.weights.loading import stock_outline
 from latentsmith.weights.naming import Naming, to_ours
-from latentsmith.weights.repository import Repository
+from latentsmith.weights.repository import MAX_DOCUMENT_BYTES, Download, Repository
 
 Config = dict[str, Any]
 Value = TypeVar("Value")
 
 DOCUMENTS_KEY = "latentsmith.documents"
 DOCUMENT_NAME = r"(\w+/)?\w+\.(json|txt|model|jinja)"
-MAX_DOCUMENT_BYTES = 10**8
 
 
 class Described(NamedTuple):
@@ -64,18 +64,44 @@ class Scheme:
         return tidy
 
 
-class WeightFile(Repository):
+class _Relay(Repository):
+    """Passes every question on to another repository."""
+
+    @property
+    @abstractmethod
+    def _holder(self) -> Repository: ...
+
+    def fetch(self, file: str) -> Path:
+        return self._holder.fetch(file)
+
+    def size(self, file: str) -> int:
+        return self._holder.size(file)
+
+    def to_download(self, file: str) -> Download:
+        return self._holder.to_download(file)
+
+    def open(self, file: str) -> Stored:
+        return self._holder.open(file)
+
+
+class WeightFile(_Relay):
     """One file of another repository."""
 
     def __init__(self, name: str, holder: Repository, file: str) -> None:
-        self.name, self._holder, self.file = name, holder, file
+        self.name, self._within, self.file = name, holder, file
+
+    @property
+    def _holder(self) -> Repository:
+        return self._within
 
     @property
     def files(self) -> frozenset[str]:
         return frozenset({self.file})
 
-    def fetch(self, file: str) -> Path:
-        return self._holder.fetch(file)
+    @property
+    def path(self) -> Path | None:
+        """If the user named it by one."""
+        return Path(self.name) if Path(self.name).is_absolute() else None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -83,6 +109,7 @@ class FilePart(Component):
     """The tensors of a file that are called `keys`, less `prefix`. With `is_renamed` they have the scheme's names."""
 
     repository: WeightFile
+    within: str = ""
     prefix: str
     keys: frozenset[str]
     scheme: Scheme
@@ -94,19 +121,20 @@ class FilePart(Component):
 
     @cached_property
     def config(self) -> Config:
-        return self.settings | self.overrides
+        return checked(self.settings | self.overrides, f"the config of {self}")
 
     def weight_files(self, wanted: Callable[[str], bool] = lambda key: True) -> list[str]:
         return [self.repository.file]
 
-    def fetch(self, name: str) -> Path:
-        return self.repository.fetch(name)
+    def size(self) -> int:
+        """Of its own tensors, as they would be written."""
+        return size_in_bytes(self.arrange(scaled_back(self.open(self.repository.file).tensors, self)))
 
     def arrange(self, stored: Weights) -> Weights:
         own = {key.removeprefix(self.prefix): tensor for key, tensor in stored.items() if key in self.keys}
         weights = self.scheme.tidied(own, self.is_renamed)
         if self.is_renamed and self.scheme.naming:
-            shapes = shapes_of(build_stock(self.config, self).state_dict())
+            shapes = shapes_of(stock_outline(self.config, self).state_dict())
             weights = to_ours(weights, shapes, self.scheme.naming(shapes), str(self))
         return super().arrange(weights)
 
@@ -142,22 +170,20 @@ class Documents(Repository):
     def files(self) -> frozenset[str]:
         return frozenset(self._contents)
 
-    def read_bytes(self, file: str) -> bytes:
+    def read_bytes(self, file: str, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
+        check_size(f"{self.name}/{file}", len(self._contents[file]), limit)
         return self._contents[file]
 
     def digest(self, file: str) -> str:
         return hashlib.sha256(self._contents[file]).hexdigest()
 
     def fetch(self, file: str) -> Path:
-
         beside = sorted(name for name in self._contents if name.rpartition("/")[0] == file.rpartition("/")[0])
         version = hashlib.sha256(str([(name, self.digest(name)) for name in beside]).encode()).hexdigest()[:32]
         path = cache_home() / "documents" / version / file
-        with explain_os_errors(f"write {path}"):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_name(".lock")):  # Several workers on one machine share one copy.
-                if not path.exists() or path.read_bytes() != self._contents[file]:
-                    write_atomically(path, self._contents[file])
+        with writing(path, wait=True), explain_os_errors(f"read {path}"):  # Workers on one machine share one copy.
+            if not path.exists() or path.read_bytes() != self._contents[file]:
+                write_atomically(path, self._contents[file])
         return path
 
 
@@ -175,18 +201,18 @@ def unpack_documents(metadata: Mapping[str, str], whose: str) -> dict[str, bytes
         return {
             name: data.encode("latin-1") for name, data in json.loads(text).items() if re.fullmatch(DOCUMENT_NAME, name)
         }
-    except (ValueError, AttributeError, zlib.error) as error:
+    except (ValueError, AttributeError, RecursionError, zlib.error) as error:
         raise LatentsmithError(f"The configs in the header of {whose} are damaged. Get the file again.") from error
 
 
-class Lender(Repository):
+class Lender(_Relay):
     """A model on the Hub that has what a single file lacks. It is asked only when that is needed."""
 
     def __init__(self, name: str, connect: Callable[[str], Repository], lacks: str = "", advice: str = "") -> None:
         self.name, self._connect, self._lacks, self._advice = name, connect, lacks, advice
 
     @cached_property
-    def _repository(self) -> Repository:
+    def _holder(self) -> Repository:
         try:
             repository = self._connect(self.name)
         except LatentsmithError as error:
@@ -200,13 +226,13 @@ class Lender(Repository):
 
     @property
     def files(self) -> frozenset[str]:
-        return self._repository.files
+        return self._holder.files
 
-    def fetch(self, file: str) -> Path:
-        return self._repository.fetch(file)
+    def knows_digest(self, file: str) -> bool:
+        return self._holder.knows_digest(file)
 
     def digest(self, file: str) -> str:
-        return self._repository.digest(file)
+        return self._holder.digest(file)
 
     def missing(self, what: str) -> LatentsmithError:
-        return self._explained(self._repository.missing(what))
+        return self._explained(self._holder.missing(what))
