@@ -69,8 +69,8 @@ class Tower(ABC):
         return self.rename(key) is not None
 
     def check_weights(self) -> None:
-        self.tokenizer()
         check_weights(self.files, self.outline, self.rename)
+        self.tokenizer()
 
     def tokenizer(self) -> Any:
         tokenizer = load_tokenizer(self.tokenizer_files, self.pads_with_end)
