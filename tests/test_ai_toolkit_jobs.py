@@ -82,9 +82,10 @@ def test_ai_toolkits_own_files_are_recognised(read, tmp_path):
     assert re.search("not resumed.* --init-lora .*fox_v1_000000250", found.err)
 
 
-def test_the_models_files_outrank_the_arch(read, tmp_path):
+@pytest.mark.parametrize("model", ["sd", "starter"])
+def test_the_models_files_outrank_the_arch(read, tmp_path, model):
     write_files(tmp_path, {"sd/unet/config.json": "{}"})
-    found = read({}, model="sd")
+    found = read({}, model=model)
     holds(found.settings, timesteps=None, alpha=8)
     assert sorted(found.listed) == ["model.arch", "train.noise_scheduler"]
 
@@ -201,6 +202,7 @@ def test_an_edit_job_trains_and_resumes(photos, models, tmp_path, cli, monkeypat
         "network.network_kwargs.only_if_contains": ["transformer.single_blocks.1."],
         "datasets.0.control_path": "before",
         "train.steps": 2,
+        "train.dtype": "fp32",  # CPUs are slow in bfloat16.
         "train.noise_offset": 0.1,
         "sample.prompts": ["[trigger] --ctrl_img before/0.png"],
     }

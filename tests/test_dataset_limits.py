@@ -76,6 +76,7 @@ def parquet_bomb(folder):
 DATASETS = {
     "a picture of 100 GB": (sparse("b.jpg", JPG_B, **{"b.txt": "x"}), "b.jpg .*limit of 2,000 MB"),
     "a PNG of too many pixels": (files(lambda: pair("b", png_claiming(20_000, 10_001))), "200 megapixels"),
+    "a PNG within the limit": (files(lambda: pair("b", png_claiming(14_000, 14_000))), "196 megapixels, too many"),
     "a JPEG": (files(lambda: claiming("JPEG", lambda data: data.index(b"\xff\xc0") + 5, ">HH")), "200 megapixels"),
     "a GIF": (files(lambda: claiming("GIF", lambda _: 6, "<HH")), "200 megapixels"),
     "a BMP": (files(lambda: claiming("BMP", lambda _: 18, "<II")), "200 megapixels"),

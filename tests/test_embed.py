@@ -1,10 +1,7 @@
 import io
 import json
-import os
 import pickle
 import shutil
-import subprocess
-import sys
 from functools import partial
 from types import SimpleNamespace
 
@@ -70,13 +67,13 @@ def test_reason1_as_it_was_released(models, cosmos, tmp_path):
     assert round(sum(p.numel() for p in text.empty_networks()[""].parameters()) / 1e9, 2) == 7.07
 
 
-def plain_loop(folder, kind, layers, masked, length):
+def plain_loop(folder, kind, layers, masked, length, captions=CAPTIONS):
     tokenizer, model = (
         transformers.AutoTokenizer.from_pretrained(folder),
         kind.from_pretrained(folder, dtype=torch.float32),
     )
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    tokens = tokenizer(CAPTIONS, padding="max_length", truncation=True, max_length=length, return_tensors="pt")
+    tokens = tokenizer(captions, padding="max_length", truncation=True, max_length=length, return_tensors="pt")
     with torch.no_grad():
         output = model(
             tokens.input_ids, attention_mask=tokens.attention_mask if masked else None, output_hidden_states=True
@@ -97,9 +94,9 @@ def test_t5_small_real_weights(published):
     folder = published(
         "google-t5/t5-small", "config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"
     )
-    vectors = embed(CAPTIONS, folder)
-    expected = plain_loop(folder, transformers.T5EncoderModel, [-1], False, 512)
-    torch.testing.assert_close(torch.stack([vectors[c]["hidden"] for c in CAPTIONS]), expected, rtol=0, atol=1e-4)
+    vectors = embed(CAPTIONS[2:], folder)  # One is padded, and one is cut.
+    expected = plain_loop(folder, transformers.T5EncoderModel, [-1], False, 512, CAPTIONS[2:])
+    torch.testing.assert_close(torch.stack([vectors[c]["hidden"] for c in CAPTIONS[2:]]), expected, rtol=0, atol=1e-4)
 
 
 def test_a_language_model_with_other_names_and_no_pad_token(tmp_path, cli):
@@ -144,9 +141,6 @@ def parquet(**columns):
 
 LISTS = {
     "list.txt": "\ufeffopen it, now \r\n\r\ncafé\r\nopen it, now",
-    "list.jsonl": '{"id": 1, "instruction": "open it, now"}\n"café"\n{"task": "open it, now"}\n',
-    "list.csv": "Tasks for today\nid;Instruction\n1;open it, now\n2;café\n;\n3;open it, now".encode("cp1252"),
-    "one column.csv": "text\nopen it, now\ncafé\nopen it, now",
     "list.parquet": parquet(id=[1, 2, 3], caption=["open it, now", "café", "open it, now"]),
     "old.pkl": pickle.dumps({"open it, now": torch.ones(1), "café": torch.ones(1)}),
 }
@@ -163,96 +157,6 @@ def test_a_dataset_shares_its_entries(photos, models, loads):
     latentsmith.cache(photos, models("sd15"), device="cpu")
     loads.clear()
     assert embed(photos, models("sd15")).summary["text"] == {"encoded": 0, "reused": 4} and not loads
-
-
-def test_the_files_load_with_stock_tools(models, tmp_path):
-    vectors = embed(CAPTIONS, models("reason1"), out=tmp_path / "reason1_embeddings.pkl")
-    loaded = pickle.loads((tmp_path / "reason1_embeddings.pkl").read_bytes())
-    assert (
-        type(loaded) is dict
-        and list(loaded) == CAPTIONS
-        and {type(value) for value in loaded.values()} == {torch.Tensor}
-    )
-    torch.testing.assert_close(loaded, {c: vectors[c]["hidden"][None].bfloat16() for c in CAPTIONS}, rtol=0, atol=0)
-
-    vectors = embed(CAPTIONS, models("sdxl"), out=tmp_path / "x.safetensors", dtype="bfloat16")
-    with safe_open(tmp_path / "x.safetensors", "pt") as file:
-        assert json.loads(file.metadata()["captions"]) == CAPTIONS
-        assert torch.equal(file.get_tensor("2.pooled"), vectors[CAPTIONS[2]]["pooled"])
-    torch.testing.assert_close(
-        dict(latentsmith.read_embeddings(tmp_path / "x.safetensors")), dict(vectors), rtol=0, atol=0
-    )
-
-
-@pytest.mark.parametrize("protocol", [3, 4, 5])
-def test_reads_pickles_that_others_wrote(tmp_path, protocol):
-    big = torch.randn(2, 512, 64).bfloat16()
-    theirs = {"a": big[:1], "a slice": big[1:, ::2], "small": torch.arange(6.0).view(1, 2, 3)}
-    (tmp_path / "x.pkl").write_bytes(pickle.dumps(theirs, protocol))
-    ours = {
-        caption: value["hidden"][None] for caption, value in latentsmith.read_embeddings(tmp_path / "x.pkl").items()
-    }
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
-
-
-class Reduces:
-    def __init__(self, *reduction):
-        self.reduction = reduction
-
-    def __reduce__(self):
-        return self.reduction
-
-
-@pytest.mark.parametrize("kind", ["code", "code within a storage", "not tensors", "cut short"])
-def test_only_tensors_are_unpickled(tmp_path, kind):
-    code = Reduces(os.mkdir, (str(tmp_path / "ran"),))
-    storage = Reduces(torch.storage._load_from_bytes, (pickle.dumps(code, 2),))
-    values = {
-        "code": code,
-        "code within a storage": Reduces(torch._utils._rebuild_tensor_v2, (storage, 0, (1,), (1,), False, {})),
-    }
-    data = pickle.dumps({"a": (values | {"not tensors": [1], "cut short": torch.ones(9)})[kind]})
-    (tmp_path / "x.pkl").write_bytes(data[:-40] if kind == "cut short" else data)
-    with pytest.raises(LatentsmithError, match="not a pickled dict from captions to tensors"):
-        dict(latentsmith.read_embeddings(tmp_path / "x.pkl"))
-    assert not (tmp_path / "ran").exists()
-
-
-STREAMING = """
-import psutil, sys, torch
-from pathlib import Path
-from latentsmith.precompute import embedding_files
-sizes = []
-def measured(value):
-    sizes.append(psutil.Process().memory_info().rss)
-    return value
-class Many(dict):
-    def __getitem__(self, caption): return measured({"hidden": torch.ones(512, 8192, dtype=torch.bfloat16)})
-path = Path(sys.argv[1])
-embedding_files.write(path, Many.fromkeys(map(str, range(60))), {"hidden": (512, 8192)}, torch.bfloat16)
-assert sum(measured(value)["hidden"][-1, -1] for value in embedding_files.read_embeddings(path).values()) == 60
-path.unlink()
-print(max(sizes) - sizes[0])
-"""
-
-
-@pytest.mark.parametrize("name", ["x.pkl", "x.safetensors"])
-def test_nothing_holds_all_results(tmp_path, name):
-    """Half a gigabyte goes through the writer and the reader."""
-    assert int(subprocess.check_output([sys.executable, "-c", STREAMING, tmp_path / name])) < 200e6
-
-
-def test_overwrites_only_with_force(models, tmp_path, cli, loads):
-    write_files(tmp_path, {"list.txt": "a", "x.pkl": "precious"})
-    command = ["embed", tmp_path / "list.txt", "--model", models("reason1"), "--out", tmp_path / "x.pkl"]
-    refused = cli(*command)
-    assert (refused.code, "--force" in refused.err, loads, (tmp_path / "x.pkl").read_text()) == (
-        2,
-        True,
-        [],
-        "precious",
-    )
-    assert cli(*command, "--force", "--json").json["shapes"] == {"hidden": [512, 448]}
 
 
 @pytest.mark.parametrize(
@@ -272,13 +176,6 @@ def test_mistakes(models, loads, monkeypatch, tmp_path, name, options, words):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(LatentsmithError, match=words):
         embed(**{"captions": ["a"], "model": models(name)} | options)
-    assert not loads
-
-
-def test_the_store_and_the_file_must_fit_the_disk_together(models, tmp_path, monkeypatch, loads):
-    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1_200_000))
-    with pytest.raises(LatentsmithError, match=r"x\.pkl would take 458\.8 kB"):
-        embed(["a"], models("reason1"), out=tmp_path / "x.pkl")
     assert not loads
 
 

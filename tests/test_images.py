@@ -101,3 +101,9 @@ def test_a_large_jpeg_is_decoded_small_and_cropped_right(tag):
     assert images.decode(data, at_least=(375, 250)).size == (375, 250)
     crop = Buckets(128, 8, square=True).crop(*images.upright_size(data))
     assert error(images.decode_crop(data, crop), ImageOps.fit(large, (128, 128), Image.Resampling.LANCZOS)) < 1
+
+
+def test_damaged_exif_raises_no_warning(recwarn):
+    images._formats.cache_clear()  # pytest resets the filters for each test.
+    data = encode(UPRIGHT, "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0\x05\0\x12\x01\x03\0\xff\0\0\0\xff\xff\0\0")
+    assert error(images.decode(data), UPRIGHT) < 2 and not recwarn.list

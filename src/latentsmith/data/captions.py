@@ -14,6 +14,7 @@ from latentsmith.data.records import Record, Sample, Skipped, Uncaptioned
 from latentsmith.runtime.text import decode_text, well_formed
 
 MAX_BYTES = 10**6
+OR_TRIGGER = ", or pass --trigger"
 COLUMNS = ("text", "caption", "prompt", "captions", "description", "txt", "tags")  # In order of preference.
 
 
@@ -95,5 +96,5 @@ def with_sidecars(
     wanted = names.stem(posixpath.basename(name)) + (extension or ".txt")
     if wanted.startswith(".") and not is_empty:
         return Skipped(name, "is hidden, and has no caption")
-    reason = f"has no caption: add {wanted} beside it, or pass --trigger"
+    reason = f"has no caption: add {wanted} beside it{OR_TRIGGER}"
     return Uncaptioned(name, reason, picture, repeats, fallback=fallback)

@@ -14,6 +14,7 @@ from latentsmith.data.files import UnusableError
 
 VERSION = 1  # Part of every latent recipe: raise it when the same file would give other pixels.
 MAX_PIXELS = 200 * 10**6
+LARGE_PIXELS = 50 * 10**6
 MAX_BYTES = 2 * 10**9
 # Pillow can also open PostScript, by running it. Only plain raster formats are let in.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF", "JPEG2000", "PSD", "PPM", "QOI", "TGA")
@@ -39,6 +40,8 @@ def _formats() -> list[str]:
     if Image.MAX_IMAGE_PIXELS is not None:  # Pillow refuses at twice this value, which by default is under our limit.
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
     warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+    # Pillow warns of damaged EXIF without naming the file. The picture is used all the same, or is skipped by name.
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.\w+ImagePlugin")
     Image.init()
     return [name for name in FORMATS if name in Image.OPEN]
 
@@ -48,13 +51,18 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
     if not data:
         raise UnusableError("is empty")
     limit = f"over the limit of {MAX_PIXELS // 10**6} megapixels"
+    pixels = 0
     try:
         image = Image.open(io.BytesIO(data), formats=_formats())
-        if image.width * image.height > MAX_PIXELS:
+        if (pixels := image.width * image.height) > MAX_PIXELS:
             raise UnusableError(f"is {image.width}x{image.height}, {limit}")
         yield image
-    except (UnusableError, MemoryError):
+    except UnusableError:
         raise
+    except MemoryError as error:
+        if pixels < LARGE_PIXELS:  # Then it is not this picture that used the memory up.
+            raise
+        raise UnusableError(f"has {pixels // 10**6} megapixels, too many for the memory that is free") from error
     except Image.DecompressionBombError as error:
         raise UnusableError(f"is {limit}") from error
     except UnidentifiedImageError as error:

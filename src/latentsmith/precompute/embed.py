@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
+from pathlib import Path
 from typing import TypedDict
 
 from latentsmith.data import captions as caption_limits
+from latentsmith.data.paths import respelled
 from latentsmith.data.prompts import read_prompts
 from latentsmith.data.records import Skipped
 from latentsmith.encoders.base import Conditioning
@@ -13,12 +15,12 @@ from latentsmith.errors import LatentsmithError
 from latentsmith.families.registry import open_text_model
 from latentsmith.precompute import embedding_files
 from latentsmith.precompute.captions import CaptionReader
-from latentsmith.precompute.executors import open_executor
+from latentsmith.precompute.executors import Executor, open_executor
 from latentsmith.precompute.filling import check_arrived, check_room, fill
 from latentsmith.precompute.job import Counts, SkippedFile
 from latentsmith.precompute.scanning import text_key
 from latentsmith.precompute.work import SHARED_ROWS, CaptionWork, Wanted
-from latentsmith.runtime.files import PathLike, absolute
+from latentsmith.runtime.files import PathLike, absolute, writing
 from latentsmith.runtime.progress import note
 from latentsmith.runtime.text import well_formed
 from latentsmith.store.entries import Entry, content_key
@@ -78,49 +80,52 @@ def embed(
     text = open_text_model(
         model, _parse_layers(layers), pooling, length, text_encoder=text_encoder, model_yaml=model_yaml
     )
-    opened = Store(store)
-    keys = {caption: text_key(well_formed(caption)) for caption in distinct}
+    place = respelled(os.fspath(captions)) if isinstance(captions, str | os.PathLike) else path
+    # The file is claimed before the work. That also gives back the room that a killed job's half of it took.
+    with writing(path) if path else nullcontext():
+        with open_executor(text.half_dtype, device, dtype, ray, workers) as executor:
+            work = CaptionWork(Store(store), executor.dtype, None, text)
+            entries, reader, encoded = _encode(distinct, work, executor, place, path)
+        # Some language models project their last layer to a width that their config does not give.
+        shapes = {name: tuple(tensor.shape) for name, tensor in reader.read(entries[distinct[0]]).items()}
+        summary = EmbedSummary(
+            captions=len(distinct),
+            duplicates=duplicates,
+            skipped=skipped,
+            text=Counts(encoded=encoded, reused=len(distinct) - encoded),
+            shapes=shapes,
+            out=str(path) if path else None,
+        )
+        embeddings = Embeddings(entries, reader, summary)
+        if path:
+            embedding_files.write(path, embeddings, shapes, work.dtype)
+    return embeddings
+
+
+def _encode(
+    captions: list[str], work: CaptionWork, executor: Executor, place: PathLike | None, out: Path | None
+) -> tuple[dict[str, Entry], CaptionReader, int]:
+    """Each caption's entry, their reader, and how many are new. `store gc` keeps them for as long as `place` exists."""
+    store, keys = work.store, {caption: text_key(well_formed(caption)) for caption in captions}
 
     def fail(key: str, reason: str) -> None:
         caption = next((caption for caption in keys if keys[caption] == key), "")
         raise LatentsmithError(f"{caption!r} {reason.removeprefix('its caption ')}. Check the model's weights.")
 
-    with open_executor(text.half_dtype, device, dtype, ray, workers) as executor:
-        work = CaptionWork(opened, executor.dtype, None, text)
-        with closing(Index(work.shelf)) as index:
-            missing = [Wanted(key, well_formed(caption)) for caption, key in keys.items() if key not in index]
-            size = work.stored_bytes((caption for _, caption in missing), len(missing))
-            check_room(opened, 0, size)
-            if path:
-                embedding_files.check_fits(
-                    path, text.shapes, work.dtype, distinct, size if opened.shares_disk(path) else 0
-                )
-            place = captions if isinstance(captions, str | os.PathLike) else path
-            user = User(
-                "captions",
-                absolute(place) if place else None,
-                [work.shelf.name, None if place else content_key(distinct)],
-            )
-            record_use(opened, user, {work.shelf.address: [*keys.values(), SHARED_ROWS]})
-            if tasks := list(work.tasks(missing, index)):
-                fill(executor, work, index, tasks, sum(len(task.wanted) for task in tasks), fail)
-                check_arrived(index, keys.values())
-            entries, reader = {caption: index[key] for caption, key in keys.items()}, CaptionReader.of(index)
-
-    # Some language models project their last layer to a width that their config does not give.
-    shapes = {name: tuple(tensor.shape) for name, tensor in reader.read(entries[distinct[0]]).items()}
-    summary = EmbedSummary(
-        captions=len(distinct),
-        duplicates=duplicates,
-        skipped=skipped,
-        text=Counts(encoded=len(missing), reused=len(distinct) - len(missing)),
-        shapes=shapes,
-        out=str(path) if path else None,
-    )
-    embeddings = Embeddings(entries, reader, summary)
-    if path:
-        embedding_files.write(path, embeddings, shapes, work.dtype)
-    return embeddings
+    settings = [work.shelf.name, None if place else content_key(captions)]
+    user = User("captions", absolute(place) if place else None, settings)
+    # Before the index is read, so that `store gc` cannot take an entry that is counted on.
+    record_use(store, user, {work.shelf.address: [*keys.values(), SHARED_ROWS]})
+    with closing(Index(work.shelf)) as index:
+        missing = [Wanted(key, well_formed(caption)) for caption, key in keys.items() if key not in index]
+        size = work.stored_bytes((caption for _, caption in missing), len(missing))
+        if out:
+            embedding_files.check_fits(out, work.text.shapes, work.dtype, captions, size * store.shares_disk(out))
+        check_room(store, 0, size)
+        if tasks := list(work.tasks(missing, index)):
+            fill(executor, work, index, tasks, sum(len(task.wanted) for task in tasks), fail)
+            check_arrived(index, keys.values())
+        return {caption: index[key] for caption, key in keys.items()}, CaptionReader.of(index), len(missing)
 
 
 def _gather(captions: PathLike | Iterable[str]) -> tuple[list[str], int, list[SkippedFile]]:

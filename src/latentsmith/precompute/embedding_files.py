@@ -3,24 +3,23 @@
 import json
 import math
 import os
-import shutil
-import struct
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import IO
+from typing import Any
 
 import torch
 from rich.filesize import decimal
 
 from latentsmith.encoders.base import Conditioning
 from latentsmith.errors import LatentsmithError, explain_os_errors
-from latentsmith.runtime.files import PathLike, atomic, local_path, nearest_folder
+from latentsmith.runtime.files import PathLike, atomic, check_room, local_path, nearest_folder
 from latentsmith.runtime.progress import progress_bar
-from latentsmith.runtime.tensor_files import open_tensors
+from latentsmith.runtime.tensor_files import Lazy, explain_damage, open_tensors, write_tensors
 from latentsmith.runtime.tensor_pickles import TensorPickle, write_pickle
 
 PICKLES, SAFETENSORS = (".pkl", ".pickle"), ".safetensors"
-DTYPE_CODES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
 MAX_HEADER = 10**8  # safetensors' own limit.
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -49,78 +48,80 @@ def check_fits(path: Path, shapes: Shapes, dtype: torch.dtype, captions: Sequenc
         raise LatentsmithError(
             "A pickle holds one tensor for a caption, and this model also has a pooled one. Write .safetensors."
         )
-    if not _is_pickle(path) and len(_header(captions, shapes, dtype)) > MAX_HEADER:
-        raise LatentsmithError("So many captions do not fit the 100 MB header of a safetensors file. Split the list.")
     size = len(captions) * sum(map(math.prod, shapes.values())) * (2 if _is_pickle(path) else dtype.itemsize)
-    if size > (free := shutil.disk_usage(nearest_folder(path)).free - reserved):
-        raise LatentsmithError(f"{path} would take {decimal(size)}, but its disk will have {decimal(free)} free.")
+    if not _is_pickle(path) and _most_header_bytes(captions, shapes, size) > MAX_HEADER:
+        raise LatentsmithError("So many captions do not fit the 100 MB header of a safetensors file. Split the list.")
+    what = f"{path}, with {decimal(reserved)} for the store," if reserved else path
+    check_room(path, size + reserved, what, f"Make room, or choose another --out{' or --store' * bool(reserved)}.")
 
 
 def write(path: Path, embeddings: Mapping[str, Conditioning], shapes: Shapes, dtype: torch.dtype) -> None:
-    with atomic(path) as scratch, scratch.open("wb") as stream, progress_bar("Writing", len(embeddings)) as bar:
+    """In safetensors, caption n's tensors are `n.hidden` and `n.pooled`, and the metadata lists the captions."""
+    dtype = torch.bfloat16 if _is_pickle(path) else dtype
+    with atomic(path) as scratch, progress_bar("Writing", len(embeddings)) as bar:
 
-        def each(dtype: torch.dtype) -> Iterator[tuple[str, Conditioning]]:
-            for caption in embeddings:
-                tensors = {name: tensor.to(dtype) for name, tensor in embeddings[caption].items()}
-                if dtype == torch.float16 and not all(tensor.isfinite().all() for tensor in tensors.values()):
-                    raise LatentsmithError(f"{caption!r} overflows float16. Use --dtype bfloat16.")
-                yield caption, tensors
-                bar.advance()
+        @lru_cache(maxsize=1)
+        def tensors_of(caption: str) -> Conditioning:
+            tensors = {name: tensor.to(dtype) for name, tensor in embeddings[caption].items()}
+            if dtype == torch.float16 and not all(tensor.isfinite().all() for tensor in tensors.values()):
+                raise LatentsmithError(f"{caption!r} overflows float16. Use --dtype bfloat16.")
+            bar.advance()
+            return tensors
+
+        def read(caption: str, name: str) -> torch.Tensor:
+            return tensors_of(caption)[name]
 
         if _is_pickle(path):
-            write_pickle(stream, ((caption, tensors["hidden"][None]) for caption, tensors in each(torch.bfloat16)))
+            with scratch.open("wb") as stream:
+                write_pickle(stream, ((caption, read(caption, "hidden")[None]) for caption in embeddings))
         else:
-            _write_safetensors(stream, _header(list(embeddings), shapes, dtype), shapes, each(dtype))
+            lazy = {
+                f"{number}.{name}": Lazy(shape, dtype, partial(read, caption, name))
+                for number, caption in enumerate(embeddings)
+                for name, shape in shapes.items()
+            }
+            write_tensors(scratch, lazy, {"captions": json.dumps(list(embeddings))})
 
 
-def _header(captions: Sequence[str], shapes: Shapes, dtype: torch.dtype) -> bytes:
-    """Caption n's tensors are `n.hidden` and `n.pooled`. The captions are a JSON list in the metadata."""
-    header: dict[str, object] = {"__metadata__": {"format": "pt", "captions": json.dumps(captions)}}
-    end = 0
-    for index in range(len(captions)):
-        for name, shape in shapes.items():
-            start, end = end, end + math.prod(shape) * dtype.itemsize
-            header[f"{index}.{name}"] = {"dtype": DTYPE_CODES[dtype], "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header, separators=(",", ":")).encode()
-    return text + b" " * (-len(text) % 8)
-
-
-def _write_safetensors(
-    stream: IO[bytes], header: bytes, shapes: Shapes, items: Iterator[tuple[str, Conditioning]]
-) -> None:
-    """The library's own writer needs every tensor in memory at once."""
-    stream.write(struct.pack("<Q", len(header)) + header)
-    for _, tensors in items:
-        for name in shapes:
-            stream.write(tensors[name].contiguous().view(torch.uint8).numpy().data)
+def _most_header_bytes(captions: Sequence[str], shapes: Shapes, size: int) -> int:
+    """As if every tensor had the longest name and the largest offsets."""
+    last = {
+        f"{len(captions)}.{name}": {"dtype": "BF16", "shape": shape, "data_offsets": [size, size]}
+        for name, shape in shapes.items()
+    }
+    entries = len(json.dumps(last, separators=(",", ":")))
+    return (len(captions) + 1) * entries + sum(len(json.dumps(json.dumps(caption))) for caption in captions)
 
 
 class EmbeddingFile(Mapping[str, Conditioning]):
+    """A safetensors file is held open, since its header lists every caption and is slow to read."""
+
     def __init__(self, path: Path) -> None:
-        self._path, self._pickle = path, TensorPickle(path) if _is_pickle(path) else None
-        self._numbers = {caption: number for number, caption in enumerate(self._pickle or self._listed())}
+        self._path, self._open = path, ExitStack()
+        self._pickle = TensorPickle(path) if _is_pickle(path) else None
+        listed = self._listed() if self._pickle is None else self._pickle
+        self._numbers = {caption: number for number, caption in enumerate(listed)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EmbeddingFile, (self._path,)
 
     def _listed(self) -> list[str]:
-        if self._pickle is not None:
-            return []
-        with open_tensors(self._path) as file:
-            try:
-                return list(json.loads(file.metadata()["captions"]))
-            except (TypeError, KeyError, ValueError) as error:
-                raise LatentsmithError(
-                    f"{self._path} was not written by `latentsmith embed`: it lists no captions."
-                ) from error
+        self._file = self._open.enter_context(open_tensors(self._path))
+        self._keys = set(self._file.keys())
+        with suppress(TypeError, KeyError, ValueError, RecursionError):
+            captions = json.loads(self._file.metadata()["captions"])
+            if isinstance(captions, list) and all(isinstance(caption, str) for caption in captions):
+                return captions
+        raise LatentsmithError(f"{self._path} was not written by `latentsmith embed`: it lists no captions.")
 
     def __getitem__(self, caption: str) -> Conditioning:
         number = self._numbers[caption]
         if self._pickle is not None:
             tensor = self._pickle[caption]
             return {"hidden": tensor.squeeze(0) if tensor.ndim == 3 else tensor}
-        with open_tensors(self._path) as file:
-            present = set(file.keys())
-            return {
-                name: file.get_tensor(key) for name in ("hidden", "pooled") if (key := f"{number}.{name}") in present
-            }
+        keys = {name: key for name in ("hidden", "pooled") if (key := f"{number}.{name}") in self._keys}
+        with explain_damage(self._path):
+            return {name: self._file.get_tensor(key) for name, key in keys.items()}
 
     def __contains__(self, caption: object) -> bool:
         return caption in self._numbers

@@ -3,11 +3,13 @@
 import glob
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
 from latentsmith.data.paths import is_foreign_drive
+from latentsmith.errors import LatentsmithError
 from latentsmith.training.documents import Keys
 from latentsmith.training.foreign import ai_toolkit_keys as keys
 from latentsmith.training.foreign.ai_toolkit_data import read_datasets, read_previews
@@ -113,12 +115,26 @@ def _arch(model: Table, train: Table, location: str) -> Arch:
         if LEGACY_ARCHS[other] != name:
             model.decline(other, f"{key} comes first")
     arch = ARCHS[name] if name else FLOW if train.word("noise_scheduler") == "flowmatch" else UNET
+    found = _found_arch(location, is_flag="model" in model.reading.flags)
+    if found is None or found.is_flow == arch.is_flow:
+        return arch
+    if name:
+        network = "transformer" if found.is_flow else "UNet"
+        model.decline(key, f"the model's own files say what it is, and it has a {network}")
+    return found
+
+
+def _found_arch(location: str, is_flag: bool) -> Arch | None:
+    """A job's own model is as its `arch` says, unless its folder shows otherwise. One from --model may be anything."""
     for folder, found in (("transformer", FLOW), ("unet", UNET)):
-        if location and os.path.isdir(os.path.join(location, folder)) and found.is_flow != arch.is_flow:
-            if name:
-                model.decline(key, f"the model's own files say what it is, and it has a {folder}")
+        if location and os.path.isdir(os.path.join(location, folder)):
             return found
-    return arch
+    if is_flag:
+        from latentsmith.families.registry import open_model  # It imports torch.
+
+        with suppress(LatentsmithError):  # Training says what is wrong with it, after what is wrong with the job.
+            return FLOW if "logit-normal" in open_model(location).process.laws else UNET
+    return None
 
 
 def _model(model: Table, train: Table) -> tuple[Arch, dict[str, Any]]:
