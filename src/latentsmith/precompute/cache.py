@@ -16,6 +16,7 @@ from latentsmith.store.shelf import Store
 from latentsmith.weights.fitting import Wishes
 
 DUMP_RESOLUTION = 1024
+MAX_BATCH = 4096  # Decoded pictures wait in memory until their batch is full.
 
 
 def cache(
@@ -50,8 +51,8 @@ def cache(
     With `output_dir`, crops are square and 1024 px by default, and the samples are also written there as `.pt` shards.
     The other keywords are the fields of `Preparation`.
     """
-    if batch_size is not None and batch_size < 1:
-        raise LatentsmithError(f"The batch size must be 1 or more, not {batch_size}.")
+    if batch_size is not None and not 1 <= batch_size <= MAX_BATCH:
+        raise LatentsmithError(f"The batch size must be from 1 to {MAX_BATCH}, not {batch_size}.")
     if output_dir is not None and (no_text or part is not None):
         raise LatentsmithError("--output-dir writes whole samples in order, so it cannot go with --no-text or --part.")
     share, wishes = _parse_part(part), Wishes(quantize_text, offload_text, memory)

@@ -13,7 +13,7 @@ from latentsmith.families.base import with_references
 from latentsmith.families.registry import open_model
 from latentsmith.precompute.executors import open_executor
 from latentsmith.precompute.job import CacheJob, Subset
-from latentsmith.precompute.manifest import Manifest, draw_latents
+from latentsmith.precompute.manifest import Manifest, draw_latents, repeated
 from latentsmith.runtime.files import PathLike, absolute
 from latentsmith.store.shelf import Store
 from latentsmith.store.uses import User
@@ -94,7 +94,7 @@ class BucketBatches(Sampler[list[int]]):
 
     def _shuffle(self) -> Any:
         rng = np.random.default_rng([self._epoch, self._seed % 2**64])
-        slots = np.repeat(np.arange(len(self._manifest)), self._manifest.column("repeats"))
+        slots = repeated(np.arange(len(self._manifest)), self._manifest.column("repeats"))
         return self._manifest.shuffled_batches(slots, self._batch_size, rng)
 
     def __len__(self) -> int:

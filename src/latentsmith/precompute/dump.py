@@ -15,11 +15,14 @@ from latentsmith.data.preparation import Preparation
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.precompute.job import CacheJob
 from latentsmith.precompute.manifest import Row, draw_latents
-from latentsmith.runtime.files import PathLike, atomic, local_path, nearest_folder
+from latentsmith.runtime.files import PathLike, atomic, local_path, nearest_folder, remove
+from latentsmith.runtime.locks import locked
 from latentsmith.runtime.progress import note, progress_bar
 
 SHARD_SAMPLES = 1000
+HEADROOM = 1.1  # Earlier shards stay until the new ones are whole, if the disk has this much of their size free.
 MARKER = ".latentsmith-dump"
+STAGE = ".latentsmith-unfinished"
 SHARD = r"shard-\d{6,}\.pt"
 
 
@@ -49,22 +52,44 @@ def earlier_shards(folder: Path) -> list[Path]:
     return [path for path in folder.glob("shard-*.pt") if re.fullmatch(SHARD, path.name)]
 
 
+def _size(job: CacheJob) -> int:
+    vae = job.family.autoencoder
+    latents = (job.pictures.resolution // vae.reduction) ** 2 * vae.channels
+    return len(job.plan) * (latents + sum(map(math.prod, job.family.text.shapes.values()))) * torch.bfloat16.itemsize
+
+
 def room_to_reserve(job: CacheJob, folder: Path) -> int:
     """Refuse a disk too small for the shards, before any encoding. Return what they will take of the store's disk."""
-    vae = job.family.autoencoder
-    values = (job.pictures.resolution // vae.reduction) ** 2 * vae.channels + sum(
-        map(math.prod, job.family.text.shapes.values())
-    )
-    size, freed = (
-        len(job.plan) * values * torch.bfloat16.itemsize,
-        sum(p.stat().st_size for p in earlier_shards(folder)),
-    )
+    size, freed = _size(job), sum(path.stat().st_size for path in (*earlier_shards(folder), *folder.glob(f"{STAGE}/*")))
     if size > (free := shutil.disk_usage(nearest_folder(folder / MARKER)).free + freed):
         raise LatentsmithError(f"The shards would take {decimal(size)}, but {folder} has {decimal(free)} free.")
     return max(size - freed, 0) if job.store.shares_disk(folder) else 0
 
 
 def dump(job: CacheJob, folder: Path, seed: int) -> None:
+    """Shards get their places only when all are written, since some of them would pass for a whole dataset."""
+    busy, stage = f"Another job is writing shards to {folder}. Wait for it, or choose another folder.", folder / STAGE
+    with locked(folder / MARKER, busy), explain_os_errors(f"write to {folder}"):
+        remove(stage)
+        try:
+            if _size(job) * HEADROOM > shutil.disk_usage(folder).free:
+                _remove_earlier(folder)
+            shards = _write_shards(job, stage, seed)
+            _remove_earlier(folder)
+            for name in reversed(shards):
+                (stage / name).replace(folder / name)
+        finally:
+            remove(stage)
+    note(f"Wrote {len(job.plan):,} samples in {len(shards)} shard(s) to {folder}")
+
+
+def _remove_earlier(folder: Path) -> None:
+    """The first shard goes first, and comes last: while it is there, so are all the others."""
+    for path in sorted(earlier_shards(folder)):
+        path.unlink()
+
+
+def _write_shards(job: CacheJob, folder: Path, seed: int) -> list[str]:
     """One shard is in memory at a time. A sample's draw from its posterior depends on its picture and the seed."""
     manifest, captions = job.manifest(), job.caption_reader()
 
@@ -74,20 +99,18 @@ def dump(job: CacheJob, folder: Path, seed: int) -> None:
         latents = draw_latents(job.latents.shelf.read(entry), generator)
         return {"key": _key(row.name)} | job.family.dump_record(latents, captions.conditioning(row.captions[0]))
 
-    with explain_os_errors(f"write to {folder}"):
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / MARKER).touch()
-        for path in earlier_shards(folder):  # First, so that a killed dump never leaves a mixture of old and new.
-            path.unlink()
-    starts = range(0, len(manifest), SHARD_SAMPLES)
-    with progress_bar("Writing shards", len(starts)) as bar:
-        for number, start in enumerate(starts):
-            records = [record(manifest[index]) for index in range(start, min(start + SHARD_SAMPLES, len(manifest)))]
-            with atomic(folder / f"shard-{number:06d}.pt") as scratch, scratch.open("wb") as stream:
-                torch.save(records, stream)
-            del records
+    rows = range(len(manifest))
+    shards = {f"shard-{n:06d}.pt": rows[at : at + SHARD_SAMPLES] for n, at in enumerate(rows[::SHARD_SAMPLES])}
+    with progress_bar("Writing shards", len(shards)) as bar:
+        for name, indices in shards.items():
+            _save([record(manifest[index]) for index in indices], folder / name)
             bar.advance()
-    note(f"Wrote {len(manifest):,} samples in {len(starts)} shard(s) to {folder}")
+    return list(shards)
+
+
+def _save(records: list[dict[str, Any]], path: Path) -> None:
+    with atomic(path) as scratch, scratch.open("wb") as stream:
+        torch.save(records, stream)
 
 
 def _key(name: str) -> str:

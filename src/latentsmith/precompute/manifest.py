@@ -10,6 +10,7 @@ import pyarrow
 import torch
 from numpy.typing import NDArray
 
+from latentsmith.errors import LatentsmithError
 from latentsmith.precompute.scanning import MASK, Picture, Planned
 from latentsmith.store.commits import PART_FIELDS
 from latentsmith.store.entries import Entry, Part, content_key
@@ -25,6 +26,7 @@ SCHEMA = pyarrow.schema(
     | {"views": pyarrow.list_(VIEW), "captions": pyarrow.list_(pyarrow.struct({"text": TEXT, "entry": ENTRY}))}
 )
 CHUNK_ROWS = 4096
+MAX_EPOCH = 200 * 10**6  # An epoch's order is held in memory.
 Indices = NDArray[np.int64]
 
 
@@ -133,9 +135,17 @@ class Manifest:
         shapes = self.column("shapes")[shuffled]
         by_shape = np.argsort(shapes, kind="stable")
         groups = np.split(by_shape, np.flatnonzero(np.diff(shapes[by_shape])) + 1)
+        size = min(size, max(map(len, groups)))
         lines = np.concatenate([np.pad(g, (0, -len(g) % size), constant_values=-1).reshape(-1, size) for g in groups])
         lines = lines[np.argsort(lines[:, 0])]
         return np.where(lines < 0, -1, shuffled[lines])
+
+
+def repeated(rows: Indices, repeats: Indices) -> Indices:
+    """The slots of one epoch: each row as often as its item of `repeats` says."""
+    if (count := int(repeats.sum())) > MAX_EPOCH:
+        raise LatentsmithError(f"With its repeats, an epoch has {count:,} samples; the limit is {MAX_EPOCH:,}.")
+    return np.repeat(rows, repeats)
 
 
 def draw_latents(posterior: dict[str, torch.Tensor], generator: torch.Generator | None = None) -> torch.Tensor:

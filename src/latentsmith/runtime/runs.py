@@ -1,11 +1,13 @@
 """The layout of a run folder. Training writes it, and every command can take one as its MODEL."""
 
+import os
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from latentsmith.errors import LatentsmithError
+from latentsmith.runtime.versions import refuse_newer
 
 FORMAT = 1
 RUN_MARKER = ".latentsmith-run"  # Held as a lock while training. It also keeps a run's own files out of datasets.
@@ -67,8 +69,7 @@ class RunFolder:
             return None
         except (OSError, ValueError) as error:
             raise LatentsmithError(f"Cannot read {self.config}: {error}.") from error
-        if "format" not in config or "model" not in config:
+        if "format" not in config or not ("model" in config or os.path.exists(self.lock)):
             return None
-        if config.pop("format") != FORMAT:
-            raise LatentsmithError(f"{self.path} was written by a newer latentsmith. Upgrade to read it.")
-        return config
+        refuse_newer(f"The run {self.path}", config.pop("format"), FORMAT)
+        return config if "model" in config else None

@@ -1,10 +1,27 @@
 """Tables that grow with a dataset, kept on disk so that memory does not."""
 
 import sqlite3
+from typing import Any
+
+from latentsmith.errors import explain_os_errors
+
+ACTION = "keep this job's tables"
+
+
+class _Explained(sqlite3.Connection):
+    """Any statement can find the disk full, since pages are written only when they no longer fit in memory."""
+
+    def execute(self, *arguments: Any) -> sqlite3.Cursor:
+        with explain_os_errors(ACTION):
+            return super().execute(*arguments)
+
+    def executemany(self, *arguments: Any) -> sqlite3.Cursor:
+        with explain_os_errors(ACTION):
+            return super().executemany(*arguments)
 
 
 def scratch_database(schema: str) -> sqlite3.Connection:
     """A private database with a fixed page cache. It has no name, so it vanishes even when the process is killed."""
-    database = sqlite3.connect("", check_same_thread=False)
+    database = sqlite3.connect("", check_same_thread=False, factory=_Explained)
     database.executescript(f"PRAGMA journal_mode = OFF; PRAGMA cache_size = -16000; {schema}")
     return database

@@ -1,6 +1,7 @@
 """The two files of one write: a safetensors shard, and the Parquet commit that describes it."""
 
 import json
+import math
 import struct
 from collections.abc import Mapping
 from itertools import groupby
@@ -23,6 +24,7 @@ PART_FIELDS = [
     ("checksum", pyarrow.string()),
 ]
 SCHEMA = pyarrow.schema([("key", pyarrow.string()), *PART_FIELDS])
+MAX_ROWS = 2**16  # Far more than a writer puts in one commit. A few bytes of Parquet can stand for any number.
 
 
 class Commit(NamedTuple):
@@ -58,10 +60,20 @@ def decode_commit(shard: str, data: bytes) -> Commit | None:
     """None for a commit that is cut short or damaged. Parquet's footer comes last, and its pages have checksums."""
     try:
         file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data), page_checksum_verification=True)
+        described = file.metadata
+        if sum(described.row_group(index).num_rows for index in range(described.num_row_groups)) > MAX_ROWS:
+            return None
         table = file.read(use_threads=False).select(SCHEMA.names).cast(SCHEMA)
         rows = zip(*table.to_pydict().values(), strict=True)
         entries = [Entry(key, shard, [Part(*row[1:]) for row in group]) for key, group in groupby(rows, lambda r: r[0])]
-        described = file.metadata.metadata
-        return Commit(entries, described[b"stamp"].decode()) if len(entries) == int(described[b"entries"]) else None
-    except (pyarrow.ArrowException, OSError, ValueError, KeyError, TypeError):
-        return None
+        is_sound = all(_adds_up(part) for entry in entries for part in entry.parts)
+        if is_sound and len(entries) == int(described.metadata[b"entries"]):
+            return Commit(entries, described.metadata[b"stamp"].decode())
+    except (pyarrow.ArrowException, OSError, ValueError, KeyError, TypeError, AttributeError):
+        pass
+    return None
+
+
+def _adds_up(part: Part) -> bool:
+    size = math.prod(part.shape) * getattr(torch, part.dtype).itemsize
+    return bool(min(part.offset, part.length, *part.shape) >= 0 and part.length == size)

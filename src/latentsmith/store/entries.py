@@ -9,6 +9,8 @@ import xxhash
 
 from latentsmith.errors import LatentsmithError
 
+UNCHECKED_BYTES = 2**28  # Few shards are longer. A read that ends beyond this is first compared with the file's size.
+
 
 class Part(NamedTuple):
     """One tensor: `length` bytes at `offset` in its shard."""
@@ -19,6 +21,10 @@ class Part(NamedTuple):
     shape: list[int]
     dtype: str
     checksum: str
+
+    @property
+    def end(self) -> int:
+        return self.offset + self.length
 
 
 class Entry(NamedTuple):
@@ -48,10 +54,13 @@ def read_entry(filesystem: Any, shard_path: str, entry: Entry) -> dict[str, torc
     tensors = {}
     for part in entry.parts:
         try:
-            data = filesystem.cat_file(shard_path, start=part.offset, end=part.offset + part.length)
+            is_there = part.length and (part.end <= UNCHECKED_BYTES or part.end <= filesystem.size(shard_path))
+            data = filesystem.cat_file(shard_path, start=part.offset, end=part.end) if is_there else b""
         except FileNotFoundError as error:
             raise DamagedEntryError(f"The shard {shard_path} is missing.") from error
         if checksum(entry.key, part.name, part.shape, part.dtype, data) != part.checksum:
             raise DamagedEntryError(f"Entry {entry.key} in {shard_path} fails its checksum.")
-        tensors[part.name] = torch.frombuffer(bytearray(data), dtype=getattr(torch, part.dtype)).reshape(part.shape)
+        dtype = getattr(torch, part.dtype)
+        values = torch.frombuffer(bytearray(data), dtype=dtype) if data else torch.empty(0, dtype=dtype)
+        tensors[part.name] = values.reshape(part.shape)
     return tensors

@@ -1,15 +1,20 @@
-"""`store gc`: removing the shards that nothing uses."""
+"""`store gc`: removing the shards that nothing uses, while other jobs may be at work.
+
+A job records its use, and then looks at the commits again. We remove commits, and then look at the uses again. So
+either the job sees that an entry has gone and encodes it, or we see that it is wanted and put its commit back.
+"""
 
 import time
-from contextlib import closing
-from typing import TypedDict
+from contextlib import closing, suppress
+from typing import NamedTuple, TypedDict
 
-from latentsmith.errors import explain_os_errors
+from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.runtime.files import PathLike
 from latentsmith.runtime.scratch import scratch_database
+from latentsmith.store.commits import Commit, decode_commit
 from latentsmith.store.shelf import Shelf, Store, written_at
 from latentsmith.store.upkeep import open_existing
-from latentsmith.store.uses import Use, list_uses, used_keys
+from latentsmith.store.uses import Use, forget_use, list_uses, used_keys
 
 UNFINISHED_SECONDS = 24 * 3600  # A younger shard with no commit may be one that a job is still writing.
 
@@ -24,52 +29,90 @@ class Collection(TypedDict):
     forgotten: list[str]
 
 
+class _Unused(NamedTuple):
+    shelf: Shelf
+    shard: str
+    entries: int
+    size: int
+
+
+class _Needs:
+    """What the store's users need at this moment."""
+
+    def __init__(self, store: Store, runs_only: bool) -> None:
+        self.kept: list[Use] = []
+        self.forgotten: list[Use] = []
+        self._damaged = {shelf.address: shelf.damaged() for shelf in store.shelves()}
+        self._keys = scratch_database("CREATE TABLE used (shelf, key, PRIMARY KEY (shelf, key)) WITHOUT ROWID")
+        for use in list_uses(store):
+            if not use.users or any(not u.is_gone and (u.kind == "run" or not runs_only) for u in use.users):
+                self.kept.append(use)
+                self._keys.executemany("INSERT OR IGNORE INTO used VALUES (?, ?)", used_keys(store, use))
+            else:
+                self.forgotten.append(use)
+
+    def include(self, shelf: Shelf, commit: Commit) -> bool:
+        query, damaged = "SELECT 1 FROM used WHERE shelf = ? AND key = ?", self._damaged.get(shelf.address, set())
+        sound = (entry.key for entry in commit.entries if (entry.shard, entry.key) not in damaged)
+        return any(self._keys.execute(query, (shelf.address, key)).fetchone() for key in sound)
+
+    def close(self) -> None:
+        self._keys.close()
+
+
 def gc(store: PathLike | None = None, *, delete: bool = False, runs_only: bool = False) -> Collection:
     """List, and with `delete` remove, every shard that holds nothing in use.
 
     In use is whatever a run, a dataset or a list of captions needs, for as long as it exists. With `runs_only`, only
     runs count. Shards are never rewritten, since running jobs read them by offset: one used entry keeps its shard.
     """
-    opened = open_existing(store)
-    result = Collection(store=opened.location, deleted=delete, shards=[], entries=0, bytes=0, kept_for=[], forgotten=[])
+    opened, unused = open_existing(store), []
     # Shards are listed before uses. A job records its use before it writes, so no listed shard's use can be missed.
-    shelves = [(shelf, shelf.listing("shards", ".safetensors")) for shelf in opened.shelves()]
-    doomed: list[tuple[Shelf, str]] = []
-    forgotten: list[Use] = []
-    with closing(scratch_database("CREATE TABLE used (shelf, key, PRIMARY KEY (shelf, key)) WITHOUT ROWID")) as used:
-        for use in list_uses(opened):
-            is_kept = not use.users or any(not u.is_gone and (u.kind == "run" or not runs_only) for u in use.users)
-            result["kept_for" if is_kept else "forgotten"] += [
-                f"{u.kind} {u.location or '(a list)'}" for u in use.users[:1]
-            ]
-            if is_kept:
-                used.executemany("INSERT OR IGNORE INTO used VALUES (?, ?)", used_keys(opened, use))
-            else:
-                forgotten.append(use)
-        query = "SELECT 1 FROM used WHERE shelf = ? AND key = ?"
-        for shelf, shards in shelves:
-            damaged = shelf.damaged()
-            for shard, info in shards.items():
-                if commit := shelf.commit(shard):
-                    sound = (entry.key for entry in commit.entries if (shard, entry.key) not in damaged)
-                    if any(used.execute(query, (shelf.address, key)).fetchone() for key in sound):
-                        continue
-                elif time.time() - written_at(shard) < UNFINISHED_SECONDS:
-                    continue
-                doomed.append((shelf, shard))
-                result["shards"].append(shelf.shard_path(shard))
-                result["entries"] += len(commit.entries) if commit else 0
-                result["bytes"] += info["size"]
+    listed = [(shelf, shard, size) for shelf in opened.shelves() for shard, size in shelf.shard_sizes().items()]
+    with closing(_Needs(opened, runs_only)) as needs:
+        for shelf, shard, size in listed:
+            commit = shelf.commit(shard)
+            if not (needs.include(shelf, commit) if commit else time.time() - written_at(shard) < UNFINISHED_SECONDS):
+                unused.append(_Unused(shelf, shard, len(commit.entries) if commit else 0, size))
     if delete:
-        _delete(opened, doomed, forgotten)
-    return result
+        unused, needs = _delete(opened, unused, runs_only)
+    kept_for, forgotten = (
+        [f"{user.kind} {user.location or '(a list)'}" for use in uses for user in use.users[:1]]
+        for uses in (needs.kept, needs.forgotten)
+    )
+    return Collection(
+        store=opened.location,
+        deleted=delete,
+        shards=[each.shelf.shard_path(each.shard) for each in unused],
+        entries=sum(each.entries for each in unused),
+        bytes=sum(each.size for each in unused),
+        kept_for=kept_for,
+        forgotten=forgotten,
+    )
 
 
-def _delete(store: Store, shards: list[tuple[Shelf, str]], uses: list[Use]) -> None:
-    with explain_os_errors(f"delete from {store.location}"):
-        for shelf, shard in shards:  # The commit goes first, so that a kill leaves no commit without its shard.
-            for path in (shelf.commit_path(shard), shelf.shard_path(shard)):
-                if store.filesystem.exists(path):
-                    store.filesystem.rm_file(path)
-        for use in uses:
-            store.filesystem.rm(use.folder, recursive=True)
+def _delete(store: Store, unused: list[_Unused], runs_only: bool) -> tuple[list[_Unused], _Needs]:
+    """Return those that were still unused. Commits go first, so that a kill leaves none without its shard."""
+    withdrawn: dict[str, bytes] = {}
+    try:
+        for shelf, shard, *_ in unused:
+            with explain_os_errors(f"read {shelf.commit_path(shard)}"), suppress(FileNotFoundError):
+                data = store.filesystem.cat_file(shelf.commit_path(shard))
+                store.remove(shelf.commit_path(shard))
+                withdrawn[shelf.commit_path(shard)] = data
+        with closing(_Needs(store, runs_only)) as needs:
+            removed = []
+            for each in unused:
+                path = each.shelf.commit_path(each.shard)
+                commit = decode_commit(each.shard, withdrawn.get(path, b""))
+                if not (commit and needs.include(each.shelf, commit)):
+                    withdrawn.pop(path, None)
+                    store.remove(each.shelf.shard_path(each.shard))
+                    removed.append(each)
+    finally:
+        for path, data in withdrawn.items():
+            with suppress(LatentsmithError):  # Its entries are then encoded again.
+                store.write(path, data)
+    for use in needs.forgotten:
+        forget_use(store, use)
+    return removed, needs

@@ -22,17 +22,25 @@ class Index:
         self._database = scratch_database("CREATE TABLE entries (key PRIMARY KEY, shard, parts) WITHOUT ROWID")
         self.refresh()
 
-    def refresh(self) -> None:
+    def refresh(self) -> bool:
+        """True if `store gc` has removed a commit since the last time."""
         # Commits are listed first: a shard is written before its commit, so it is then sure to be listed too.
         commits = self.shelf.listing("commits", ".parquet")
-        if not (new := [shard for shard in commits if shard not in self._seen and shard.endswith(self._tag)]):
-            return
+        if has_shrunk := not self._seen <= commits.keys():  # Other commits may have copies, so all are read again.
+            self._seen.clear()
+            self._database.execute("DELETE FROM entries")
+        if new := [shard for shard in commits if shard not in self._seen and shard.endswith(self._tag)]:
+            self._add(new)
+        return has_shrunk
+
+    def _add(self, new: list[str]) -> None:
         shards, damaged = self.shelf.listing("shards", ".safetensors"), self.shelf.damaged()
         with Memo("damaged keys") as memo:
             for shard in new:
                 if shard in shards and (commit := self.shelf.commit(shard)):
                     self._seen.add(shard)
                     bad = self._check_if_touched(shard, shards[shard], commit, memo)
+                    bad |= {e.key for e in commit.entries if any(p.end > shards[shard]["size"] for p in e.parts)}
                     good = (e for e in commit.entries if e.key not in bad and (shard, e.key) not in damaged)
                     rows = [(entry.key, shard, json.dumps(entry.parts)) for entry in good]
                     self._database.executemany("INSERT OR IGNORE INTO entries VALUES (?, ?, ?)", rows)

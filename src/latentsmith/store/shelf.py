@@ -6,9 +6,10 @@ import posixpath
 import re
 import secrets
 import shutil
+import tempfile
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,12 @@ import torch
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.runtime.files import PathLike, absolute, cache_home, is_local, open_filesystem
+from latentsmith.runtime.progress import note
+from latentsmith.runtime.versions import refuse_newer
 from latentsmith.store.commits import Commit, decode_commit
 from latentsmith.store.entries import DamagedEntryError, Entry, content_key, read_entry
 
-FORMAT = 1
+FORMAT = 1  # Every later format must also give its number in `<kind>/<hash>/recipe.json`, which is where we look.
 KINDS = ("latents", "text")
 
 
@@ -41,6 +44,7 @@ class Store:
         self.root, self._process = root.rstrip("/"), os.getpid()
         if is_local(self.filesystem) and os.path.isfile(self.root):
             raise LatentsmithError(f"The store {self.location} is a file. Give --store a folder.")
+        self.shelves()  # So that every command refuses a newer store.
 
     @property
     def filesystem(self) -> Any:
@@ -52,31 +56,37 @@ class Store:
         versioned = {"format": FORMAT} | recipe
         return Shelf(self, kind, content_key(versioned), versioned)
 
-    def shelves(self) -> Iterator["Shelf"]:
-        for kind in KINDS:
-            for name in self.list(f"{self.root}/{kind}"):
-                if name.startswith("."):
-                    continue
-                recipe = {}
-                with suppress(OSError, ValueError, TypeError):  # The next writer replaces one that was cut short.
-                    recipe = dict(json.loads(self.filesystem.cat_file(f"{self.root}/{kind}/{name}/recipe.json")))
-                if recipe.get("format", FORMAT) != FORMAT:
-                    raise LatentsmithError(f"{self.location} was written by a newer latentsmith. Upgrade to read it.")
-                yield Shelf(self, kind, name, recipe)
+    def shelves(self) -> Sequence["Shelf"]:
+        return [Shelf(self, kind, name, self._recipe(kind, name)) for kind in KINDS for name in self.folders(kind)]
+
+    def _recipe(self, kind: str, name: str) -> dict[str, Any]:
+        """Empty if it was cut short. The next writer replaces it."""
+        path, recipe = f"{self.root}/{kind}/{name}/recipe.json", {}
+        with explain_os_errors(f"read {path}"), suppress(FileNotFoundError, ValueError, TypeError):
+            recipe = dict(json.loads(self.filesystem.cat_file(path)))
+        refuse_newer(f"The store {self.location}", recipe.get("format", FORMAT), FORMAT)
+        return recipe
+
+    def folders(self, within: str) -> Sequence[str]:
+        return [name for name, info in self.list(f"{self.root}/{within}").items() if info["type"] != "file"]
 
     def list(self, folder: str) -> dict[str, dict[str, Any]]:
-        """The details of a folder's files by name, in order. Nothing, if there is no such folder."""
+        """The details of a folder's files by name, in order. Nothing, if there is no such folder.
+
+        Hidden files are never ours: macOS leaves a `._name` beside each file that it copies.
+        """
         self.filesystem.invalidate_cache()
         with explain_os_errors(f"read the store {self.location}"):
             try:
                 listing = self.filesystem.ls(folder, detail=True)
             except FileNotFoundError:
                 return {}
-        return {posixpath.basename(info["name"].rstrip("/")): info for info in sorted(listing, key=lambda i: i["name"])}
+        named = {posixpath.basename(info["name"].rstrip("/")): info for info in listing}
+        return {name: named[name] for name in sorted(named) if not name.startswith(".")}
 
     def write(self, path: str, data: bytes) -> None:
         """Return only once the bytes would survive a power cut."""
-        with explain_os_errors(f"write to the store {self.location}"):
+        with self._writing():
             if not is_local(self.filesystem):
                 self.filesystem.pipe_file(path, data)
                 return
@@ -90,6 +100,26 @@ class Store:
                 with suppress(OSError):  # On a full disk, give back what the half-written file took.
                     os.unlink(path)
                 raise
+
+    def check_writable(self, folder: str) -> None:
+        """Fail now, and not after a model has been loaded."""
+        if is_local(self.filesystem):
+            with self._writing():
+                os.makedirs(folder, exist_ok=True)
+                tempfile.TemporaryFile(dir=folder).close()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            with explain_os_errors(f"write to the store {self.location}"):
+                yield
+        except LatentsmithError as error:
+            raise LatentsmithError(f"{error} What the store holds is safe, and --store chooses another.") from error
+
+    def remove(self, path: str) -> None:
+        """One file, if it is there. fsspec's `rm` would read brackets in the path as a pattern."""
+        with explain_os_errors(f"delete from the store {self.location}"), suppress(FileNotFoundError):
+            self.filesystem.rm_file(path)
 
     def shares_disk(self, path: Path) -> bool:
         return is_local(self.filesystem) and _existing(Path(self.root)).stat().st_dev == _existing(path).stat().st_dev
@@ -129,6 +159,11 @@ class Shelf:
         files = self.store.list(f"{self.path}/{folder}")
         return {name.removesuffix(suffix): info for name, info in files.items() if name.endswith(suffix)}
 
+    def shard_sizes(self) -> dict[str, int]:
+        """Of every shard, and 0 for one that has only its commit left."""
+        sizes = dict.fromkeys(self.listing("commits", ".parquet"), 0)
+        return sizes | {shard: info["size"] for shard, info in self.listing("shards", ".safetensors").items()}
+
     def commit(self, shard: str) -> Commit | None:
         with explain_os_errors(f"read {self.commit_path(shard)}"):
             try:
@@ -157,8 +192,10 @@ class Shelf:
 
     def set_aside(self, entries: Iterable[Entry]) -> None:
         if pairs := [(entry.shard, entry.key) for entry in entries]:
-            with suppress(LatentsmithError):  # A read-only store can still be checked.
+            try:
                 self.store.write(f"{self.path}/damaged/{fresh_name()}.json", json.dumps(pairs).encode())
+            except LatentsmithError as error:  # A read-only store can still be checked.
+                note(f"What is damaged could not be set aside, so it will not be encoded again. {error.__cause__}")
 
     def damaged(self) -> set[tuple[str, str]]:
         """The shard and key of each entry that was set aside."""

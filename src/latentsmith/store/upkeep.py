@@ -51,7 +51,7 @@ def status(store: PathLike | None = None) -> Status:
     opened = open_existing(store)
     shelves: list[ShelfStatus] = []
     for shelf in opened.shelves():
-        size = sum(info["size"] for info in shelf.listing("shards", ".safetensors").values())
+        size = sum(shelf.shard_sizes().values())
         with closing(Index(shelf)) as index:
             shelves.append(
                 ShelfStatus(kind=shelf.kind, name=shelf.name, entries=len(index), bytes=size, recipe=shelf.recipe)
@@ -70,13 +70,14 @@ def verify(store: PathLike | None = None) -> Verdict:
 
 
 def _verify_shelf(shelf: Shelf, verdict: Verdict) -> None:
-    shards = sorted({*shelf.listing("commits", ".parquet"), *shelf.listing("shards", ".safetensors")})
+    shards = sorted(shelf.shard_sizes())
     bad: list[Entry] = []
     with progress_bar(f"Verifying {shelf.kind}", len(shards)) as bar:
         for shard in shards:
             if commit := shelf.commit(shard):
                 verdict["checked"] += len(commit.entries)
-                bad += [entry for entry in commit.entries if not shelf.is_intact(entry)]
+                failed = [entry for entry in commit.entries if not shelf.is_intact(entry)]
+                bad += failed if failed and shelf.commit(shard) else []  # `store gc` may just have removed it.
             else:
                 verdict["unfinished"].append(shelf.shard_path(shard))
             bar.advance()

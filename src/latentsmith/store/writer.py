@@ -8,7 +8,7 @@ from typing import Self
 
 import torch
 
-from latentsmith.errors import explain_os_errors
+from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.runtime.devices import all_finite
 from latentsmith.runtime.memo import listed_stamp
 from latentsmith.store.commits import Commit, encode_commit, encode_shard
@@ -32,6 +32,7 @@ class Writer:
         self._thread = threading.Thread(target=self._run, daemon=True)
 
     def __enter__(self) -> Self:
+        self._shelf.store.check_writable(self._shelf.path)
         self._thread.start()
         return self
 
@@ -80,9 +81,15 @@ class Writer:
             self._write_recipe()
         data, described = encode_shard(shard, entries)
         store.write(shelf.shard_path(shard), data)
-        with explain_os_errors(f"read {shelf.shard_path(shard)}"):
-            stamp = listed_stamp(store.filesystem.info(shelf.shard_path(shard)))
-        store.write(shelf.commit_path(shard), encode_commit(Commit(described, stamp or "")))
+        try:
+            with explain_os_errors(f"read {shelf.shard_path(shard)}"):
+                stamp = listed_stamp(store.filesystem.info(shelf.shard_path(shard)))
+            store.write(shelf.commit_path(shard), encode_commit(Commit(described, stamp or "")))
+        except LatentsmithError:
+            with suppress(LatentsmithError):  # Nothing could ever read the shard, and its room may be needed.
+                store.remove(shelf.commit_path(shard))
+                store.remove(shelf.shard_path(shard))
+            raise
 
     def _write_recipe(self) -> None:
         path, text = (

@@ -16,13 +16,12 @@ from latentsmith.encoders.base import Conditioning
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family, Origin, with_references
 from latentsmith.precompute.captions import Captions
-from latentsmith.precompute.manifest import Caption, Indices, Manifest
+from latentsmith.precompute.manifest import Caption, Indices, Manifest, repeated
 from latentsmith.store.shelf import Shelf
 from latentsmith.training.settings import TrainSettings
 from latentsmith.training.team import Team
 
 VALIDATION_SIZE = 8  # At least this many noise levels, evenly spread; more if more pictures are held out.
-MAX_EPOCH = 200 * 10**6  # An epoch's order is held in memory.
 
 
 class Draw(IntEnum):
@@ -65,9 +64,7 @@ class Order:
             raise LatentsmithError(f"{cause} leaves none of the pictures to train on.")
         asked = np.array([each.repeats or 0 for each in datasets])[subsets]
         self.repeats: Indices = np.where(asked > 0, asked, manifest.column("repeats"))
-        if (count := int(self.repeats.sum())) > MAX_EPOCH:
-            raise LatentsmithError(f"With its repeats, an epoch has {count:,} samples; the limit is {MAX_EPOCH:,}.")
-        self._slots = _balanced(*(np.repeat(each, self.repeats[each]) for each in (trained, rows[is_class])))
+        self._slots = _balanced(*(repeated(each, self.repeats[each]) for each in (trained, rows[is_class])))
         self._per_epoch = len(self._epoch(0))
         self.mean_batch = len(self._slots) / self._per_epoch
 

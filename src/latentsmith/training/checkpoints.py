@@ -14,13 +14,15 @@ from pathlib import Path
 import torch
 import xxhash
 
-from latentsmith.errors import LatentsmithError
+from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.lora.trainable import adapter_parameter
 from latentsmith.runtime.files import atomic, remove
 from latentsmith.runtime.progress import note
 from latentsmith.runtime.tensor_files import Lazy, open_tensors, tensor_bytes, write_tensors
+from latentsmith.runtime.versions import refuse_newer
 from latentsmith.training.trainer import Trainer
 
+FORMAT, FORMAT_KEY = 1, "latentsmith.format"  # In the metadata, where "format" is taken by safetensors' readers.
 STATE = "state.safetensors"
 CHECKSUM = "checksum"  # The last tensor of the file, since it is known only when the others have been written.
 KEPT_STATES = 2  # Optimizer states are large. Checkpoints' LoRAs are kept, to choose the best from.
@@ -59,10 +61,19 @@ def _steps(folder: Path, file: str) -> list[Path]:
     return [steps[step] for step in sorted(steps, reverse=True)]
 
 
+def _format_of(path: Path) -> int:
+    """Ours, if the file is too damaged to say."""
+    with suppress(LatentsmithError, KeyError, TypeError, ValueError), open_tensors(path) as file:
+        return int(file.metadata()[FORMAT_KEY])
+    return FORMAT
+
+
 def latest_checkpoint(folder: Path) -> Checkpoint | None:
+    """The newest that is whole. A newer format is refused, since passing over it would end in overwriting it."""
     states = _steps(folder, STATE)
     for path in states:
-        with suppress(LatentsmithError, KeyError, AttributeError), open_tensors(path) as file:
+        refuse_newer(f"The checkpoint {path}", _format_of(path), FORMAT)
+        with suppress(LatentsmithError, KeyError, AttributeError, TypeError), open_tensors(path) as file:
             metadata, ranks = file.metadata(), {}
             checksum = _Checksum(metadata)
             for name in file.offset_keys()[:-1]:
@@ -80,16 +91,17 @@ def latest_checkpoint(folder: Path) -> Checkpoint | None:
 def save_checkpoint(
     folder: Path, tensors: Mapping[str, Lazy], metadata: dict[str, str], add_files: Callable[[Path], None]
 ) -> Path:
-    metadata = metadata | {"format": "pt"}
+    metadata = metadata | {"format": "pt", FORMAT_KEY: str(FORMAT)}
     checksum, path = _Checksum(metadata), folder / f"step-{int(metadata['step']):06d}"
     counted = {name: lazy._replace(read=partial(checksum.add, name, lazy.read)) for name, lazy in tensors.items()}
+    with explain_os_errors(f"write {path}"):
+        for leftover in folder.glob(".step-*"):  # From a save that was killed. Its room may be needed.
+            remove(leftover)
     with atomic(path) as scratch:
         scratch.mkdir()
         write_tensors(scratch / STATE, counted | {CHECKSUM: Lazy((8,), torch.uint8, checksum.result)}, metadata)
         add_files(scratch)
     prune(path / STATE, KEPT_STATES)
-    for leftover in folder.glob(".step-*"):  # From a save that was killed.
-        remove(leftover)
     return path
 
 
@@ -97,6 +109,7 @@ def prune(newest: Path, kept: int) -> None:
     """Remove the files of that name from older checkpoints, until there are `kept` with this one."""
     files = _steps(newest.parents[1], newest.name)
     for old in files[files.index(newest) + kept :]:
-        old.unlink()
-        if not any(old.parent.iterdir()):
-            old.parent.rmdir()
+        with explain_os_errors(f"remove {old}"):
+            old.unlink()
+            if not any(old.parent.iterdir()):
+                old.parent.rmdir()

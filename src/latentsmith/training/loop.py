@@ -72,11 +72,14 @@ class Loop:
                 started = time.monotonic()
                 with reusing_memory(self.team.device, self.is_roomy):
                     values = trainer.train_step(self.team.each(partial(next, upcoming)))
-                self.metrics.log(trainer.step, **values, seconds=round(time.monotonic() - started, 4))
+                self._log(**values, seconds=round(time.monotonic() - started, 4))
                 bar.advance(detail=f"loss {values['loss']:.4f}")
                 if self._is_due(self.settings.save_every):  # First, in case a preview brings the machine down.
                     self.outputs.checkpoint()
                 self._observe(should_stop)
+
+    def _log(self, **values: float | None) -> None:
+        self.team.each(partial(self.metrics.log, self.trainer.step, **values))  # The leader's disk may be full.
 
     def _is_due(self, every: int) -> bool:
         return every > 0 and (self.trainer.step % every == 0 or self.trainer.step == self.settings.steps)
@@ -87,7 +90,7 @@ class Loop:
         if self._is_due(self.settings.validate_every) and step not in dict(self.metrics.series("validation_loss")):
             with self.trainer.averaged():
                 loss = self.team.each(lambda: self.trainer.validate(self.batches.for_validation()))
-            self.metrics.log(step, validation_loss=loss if math.isfinite(loss) else None)
+            self._log(validation_loss=loss if math.isfinite(loss) else None)
         if is_previewed := self._is_due(self.settings.preview_every):
             with self.trainer.averaged():
                 self.team.each(lambda: self.previews.draw(self.trainer.denoiser, step, should_stop))

@@ -13,7 +13,9 @@ def forget_after(path: Path, resumed_step: int | None) -> list[dict[str, Any]]:
     """Drop what a killed job logged after its last checkpoint, since those steps are taken again. Return the rest."""
     rows = []
     if resumed_step is not None and path.exists():
-        for line in path.read_bytes().splitlines():
+        with explain_os_errors(f"read {path}"):
+            lines = path.read_bytes().splitlines()
+        for line in lines:
             with suppress(ValueError, KeyError, TypeError):  # The last line may be cut short.
                 if (row := json.loads(line))["step"] <= resumed_step:
                     rows.append(row)
@@ -32,7 +34,8 @@ class Metrics:
         if self._path:
             with explain_os_errors(f"write {self._path}"), self._path.open("a") as stream:
                 stream.write(json.dumps(self.rows[-1]) + "\n")
-            self._accelerator.log({name: value for name, value in values.items() if value is not None}, step)
+            with explain_os_errors("write the trackers' logs"):
+                self._accelerator.log({name: value for name, value in values.items() if value is not None}, step)
 
     def series(self, name: str) -> list[tuple[int, float]]:
         return [(row["step"], row[name]) for row in self.rows if row.get(name) is not None]

@@ -1,7 +1,7 @@
 """Pictures from the model as it trains: the same prompts and seeds each time, and step 0 for the base model."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ import torch
 
 from latentsmith.data.buckets import Buckets
 from latentsmith.data.wording import PLACEHOLDER
+from latentsmith.errors import explain_os_errors
 from latentsmith.families.base import Denoiser, Family, with_references
 from latentsmith.precompute.captions import Captions
 from latentsmith.precompute.job import CacheJob
@@ -61,6 +62,16 @@ class Wanted:
             family, settings.seed + index if table.seed is None else table.seed, size, steps, table.guidance
         )
 
+    def _from_rows(self, rows: Sequence[Row]) -> Iterator[tuple[Row, Request]]:
+        distinct = {(row.captions[0].text, *(e.key for e in row.views[0].references)): row for row in rows}
+        for index, row in enumerate([] if self._tables else list(distinct.values())[:DEFAULT_PREVIEWS]):
+            shape = self._shared.size or ((row.width, row.height) if row.views[0].references else None)
+            yield row, self._request(index, PreviewSettings(prompt=""), shape)
+
+    def sizes(self, rows: Sequence[Row]) -> list[tuple[int, int]]:
+        """Of the previews that `resolve` would give. Nothing is read or loaded."""
+        return [request.size for request in (*self._requests, *(request for _, request in self._from_rows(rows)))]
+
     def resolve(self, job: CacheJob, placement: Placement, rows: Sequence[Row]) -> list[Preview]:
         """With none asked for, some of `rows` are previewed, with their own references."""
         matches = self._settings.all_datasets()[0].match_target_size
@@ -72,12 +83,8 @@ class Wanted:
             Preview(job.caption(table.prompt), job.caption(table.negative or ""), encode(references, request), request)
             for table, references, request in zip(self._tables, self._references, self._requests, strict=True)
         ]
-        distinct = {(row.captions[0].text, *(e.key for e in row.views[0].references)): row for row in rows}
-        for index, row in enumerate([] if previews else list(distinct.values())[:DEFAULT_PREVIEWS]):
+        for row, request in self._from_rows(rows):
             own = [job.latents.shelf.read(entry)["mean"] for entry in row.views[0].references]
-            request = self._request(
-                index, PreviewSettings(prompt=""), self._shared.size or ((row.width, row.height) if own else None)
-            )
             previews.append(Preview(row.captions[0], job.caption(""), encode(self._shared, request) or own, request))
         return previews
 
@@ -87,11 +94,12 @@ def previewed_steps(folder: Path) -> list[int]:
 
 
 def forget_previews_after(folder: Path, resumed_step: int | None) -> None:
-    folder.mkdir(exist_ok=True)
-    for step in previewed_steps(folder):
-        if resumed_step is None or step > resumed_step:
-            for path in folder.glob(f"step-{step:06d}-*.png"):
-                path.unlink()
+    with explain_os_errors(f"write to {folder}"):
+        folder.mkdir(exist_ok=True)
+        for step in previewed_steps(folder):
+            if resumed_step is None or step > resumed_step:
+                for path in folder.glob(f"step-{step:06d}-*.png"):
+                    path.unlink()
 
 
 @dataclass
@@ -112,6 +120,7 @@ class Previews:
     def draw(self, denoiser: Denoiser, step: int, should_stop: Callable[[], bool]) -> None:
         if self.team.lead(lambda: all(path.exists() for path in self.paths(step))):
             return
+        release_memory()  # What the steps freed would otherwise add to the decoder's peak.
         results = None
         if self.settings.parallel == "fsdp":  # A failure here must end the run: the others wait for this one's slices.
             results = self._generate(denoiser, lambda: any(self.team.gather(should_stop())))

@@ -7,18 +7,20 @@ from typing import Any
 
 import pyarrow.parquet
 import tomli_w
-from filelock import FileLock, Timeout
 
 from latentsmith.errors import LatentsmithError, explain_os_errors, some
 from latentsmith.precompute.manifest import Manifest
 from latentsmith.runtime.files import atomic, write_atomically
+from latentsmith.runtime.locks import locked
+from latentsmith.runtime.progress import note
 from latentsmith.runtime.runs import FORMAT, RUN_CONTENTS, RunFolder
+from latentsmith.runtime.text import well_formed
 from latentsmith.training.checkpoints import Checkpoint
 from latentsmith.training.settings import TrainSettings
 
 # These say where things are. The dataset and the weights are compared by content instead.
 PLACES = (
-    *("source", "references", "masks", "regularisation", "init_lora"),
+    *("source", "references", "masks", "regularisation", "init_lora", "preview_reference"),
     *("model", "vae", "text_encoder", "model_yaml", "out", "store"),
 )
 # These say how the same result is reached.
@@ -27,26 +29,16 @@ MACHINERY = ("device", "parallel", "memory", "gradient_checkpointing", "offload"
 
 @contextmanager
 def claim(run: RunFolder) -> Iterator[None]:
-    """Hold the folder for one job. The system lets go of the lock however the process ends."""
+    """Hold the folder for one job."""
     with explain_os_errors(f"use {run.path} as the run folder"):
         if run.read_config() is None and (taken := [name for name in RUN_CONTENTS if (run.path / name).exists()]):
             raise LatentsmithError(
                 f"{run.path} is not a run, and training would overwrite its {some(taken)}. Choose another --out."
             )
-        run.path.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(run.lock, timeout=0)
-        try:
-            lock.acquire()
-        except Timeout as error:
-            raise LatentsmithError(
-                f"Another job is training in {run.path}. Wait for it, or choose another --out."
-            ) from error
-    try:
+    with locked(run.lock, f"Another job is training in {run.path}. Wait for it, or choose another --out.") as is_held:
+        if not is_held:
+            note(f"The disk of {run.path} has no locks, so nothing will keep a second job out of it.")
         yield
-    finally:
-        lock.release()
-        with suppress(OSError):  # Some systems delete a released lock, but it also marks the folder as a run.
-            run.lock.touch()
 
 
 def recorded_dtype(run: RunFolder) -> str | None:
@@ -65,10 +57,7 @@ def refuse_to_overwrite(run: RunFolder) -> None:
 
 def check_settings(run: RunFolder, settings: TrainSettings, checkpoint: Checkpoint, batch_size: int) -> TrainSettings:
     """Return them with the quantization that the run chose. `batch_size` is that of all processes together."""
-    # A setting that an older version did not record had its default.
-    before = (
-        TrainSettings().model_dump() | (run.read_config() or {}) | {"batch_size": int(checkpoint.inputs["batch size"])}
-    )
+    before = _recorded(run).model_dump() | {"batch_size": int(checkpoint.inputs["batch size"])}
     chosen = {name: before[name] for name in ("quantize", "quantize_text") if getattr(settings, name) is None}
     now, before = _without_places(settings.model_dump() | chosen | {"batch_size": batch_size}), _without_places(before)
     changes = [
@@ -85,9 +74,23 @@ def check_settings(run: RunFolder, settings: TrainSettings, checkpoint: Checkpoi
     return settings.model_copy(update=chosen)
 
 
+def _recorded(run: RunFolder) -> TrainSettings:
+    """A setting that an older version did not record had its default. One that only a newer version has is refused."""
+    config = run.read_config() or {}
+    if unknown := sorted(config.keys() - TrainSettings.model_fields.keys()):
+        raise LatentsmithError(
+            f"{run.config} has settings that this version does not know: {some(unknown)}. "
+            "If a newer latentsmith wrote it, upgrade to go on with the run."
+        )
+    try:
+        return TrainSettings.given(**config)
+    except LatentsmithError as error:
+        raise LatentsmithError(f"In {run.config}, {error}") from error
+
+
 def _without_places(table: dict[str, Any]) -> dict[str, Any]:
     return {
-        name: list(map(_without_places, value)) if name == "datasets" else value
+        name: list(map(_without_places, value)) if name in ("datasets", "previews") else value
         for name, value in table.items()
         if name not in PLACES + MACHINERY
     }
@@ -105,8 +108,8 @@ def check_dataset(run: RunFolder, checkpoint: Checkpoint, fingerprint: str, mani
     if checkpoint.inputs["dataset"] == fingerprint:
         return
     detail = ""
-    with suppress(OSError, pyarrow.ArrowException):
-        tables = pyarrow.parquet.read_table(run.manifest), manifest.table
+    with suppress(OSError, pyarrow.ArrowException, KeyError), run.manifest.open("rb") as stream:
+        tables = pyarrow.parquet.ParquetFile(stream).read(["name", "content"]), manifest.table
         old, new = (table.select(["name", "content"]).to_pylist() for table in tables)
         before, after = (Counter(row["content"] for row in rows) for rows in (old, new))
         names = {row["name"] for row in old + new if before[row["content"]] != after[row["content"]]}
@@ -118,6 +121,15 @@ def check_dataset(run: RunFolder, checkpoint: Checkpoint, fingerprint: str, mani
 
 def record(run: RunFolder, settings: TrainSettings, manifest: Manifest) -> None:
     recorded = {"format": FORMAT} | settings.model_dump(exclude={"out"}, exclude_none=True)
-    write_atomically(run.config, tomli_w.dumps(recorded))
-    with atomic(run.manifest) as scratch:
-        pyarrow.parquet.write_table(manifest.table, scratch, compression="zstd")
+    write_atomically(run.config, tomli_w.dumps(_spelled_out(recorded)))
+    with atomic(run.manifest) as scratch, scratch.open("wb") as stream:
+        pyarrow.parquet.write_table(manifest.table, stream, compression="zstd")
+
+
+def _spelled_out(value: Any) -> Any:
+    """TOML cannot hold the stray bytes of a path that is not UTF-8."""
+    if isinstance(value, dict):
+        return {name: _spelled_out(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_spelled_out, value))
+    return well_formed(value) if isinstance(value, str) else value

@@ -8,6 +8,8 @@ from pydantic import BeforeValidator, Field, field_serializer
 from latentsmith.data.preparation import Listed, Location, Preparation, Settings, Text
 
 Quantization = Literal["none", "int8", "fp8", "nf4"]
+# Steps beyond this are a slip, and a factor beyond this overflows float32 before it could be found too large.
+MAX_STEPS, MAX_FACTOR = 10**9, 1e30
 NO_FLAG = Parameter(parse=False)
 # These would tell a class's pictures that they show the subject.
 NOT_FOR_REGULARISATION = dict.fromkeys(("trigger", "default_caption", "repeats")) | {
@@ -32,7 +34,7 @@ class DatasetSettings(DataSettings):
 
     is_regularisation: bool = False
     """These pictures keep the model from forgetting: they get no trigger, and make up half of each epoch."""
-    weight: float = Field(default=1.0, ge=0)
+    weight: float = Field(default=1.0, ge=0, le=MAX_FACTOR)
     """What the loss of these pictures is multiplied by."""
 
 
@@ -59,9 +61,9 @@ class TrainSettings(DataSettings):
     """Pictures of the subject's class, which make up half of each epoch and get no trigger."""
     regularisation_caption: Text | None = None
     """The caption of a regularisation picture that has none."""
-    regularisation_weight: float = Field(default=1.0, ge=0)
+    regularisation_weight: float = Field(default=1.0, ge=0, le=MAX_FACTOR)
     """What the loss of regularisation pictures is multiplied by."""
-    steps: int = Field(default=1000, gt=0)
+    steps: int = Field(default=1000, gt=0, le=MAX_STEPS)
     """Optimizer steps. Raise it to train a finished run further."""
     batch_size: int = Field(default=1, gt=0, le=65536)
     """Pictures in one pass of one process. A bucket with fewer makes a smaller batch."""
@@ -69,7 +71,7 @@ class TrainSettings(DataSettings):
     """Batches in one optimizer step."""
     rank: int = Field(default=16, gt=0, le=4096)
     """The LoRA's rank."""
-    alpha: float | None = Field(default=None, gt=0)
+    alpha: float | None = Field(default=None, gt=0, le=MAX_FACTOR)
     """The LoRA is scaled by alpha / rank. By default the rank."""
     convolutions: bool = False
     """Adapt a UNet's 3×3 convolutions too (LoCon), which learns shapes and textures faster."""
@@ -85,21 +87,21 @@ class TrainSettings(DataSettings):
     """Decay of the moving average of the weights that is saved; 0 for none. By default 0.999 with --full, or 0."""
     optimizer: Literal["adamw", "adamw8bit", "prodigy"] = "adamw"
     """8-bit AdamW keeps its moments in a quarter of the memory. Prodigy finds its own learning rate."""
-    lr: float | None = Field(default=None, gt=0)
+    lr: float | None = Field(default=None, gt=0, le=MAX_FACTOR)
     """The peak learning rate. By default 1e-4, or 1e-5 with --full, or 1 for Prodigy."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the learning rate falls after warm-up."""
-    warmup: int = Field(default=0, ge=0)
+    warmup: int = Field(default=0, ge=0, le=MAX_STEPS)
     """Steps over which the learning rate rises to its peak."""
-    weight_decay: float = Field(default=0.01, ge=0)
+    weight_decay: float = Field(default=0.01, ge=0, le=MAX_FACTOR)
     """Decoupled weight decay."""
-    max_grad_norm: float = Field(default=1.0, ge=0)
+    max_grad_norm: float = Field(default=1.0, ge=0, le=MAX_FACTOR)
     """Clip gradients to this norm; 0 for no clipping."""
     timesteps: Literal["uniform", "logit-normal", "shifted", "shifted-uniform"] | None = None
     """The law of a flow model's training times. By default shifted: logit-normal, and noisier for large pictures."""
-    guidance: float = Field(default=1.0, ge=0)
+    guidance: float = Field(default=1.0, ge=0, le=MAX_FACTOR)
     """The guidance that a model which takes it as an input is told during training."""
-    min_snr: float | None = Field(default=None, gt=0)
+    min_snr: float | None = Field(default=None, gt=0, le=MAX_FACTOR)
     """Weigh the loss by the signal-to-noise ratio, capped at this value; 5 is usual."""
     seed: int = Field(default=0, ge=0, lt=2**62)
     """Decides the adapter's start, the order of samples and all noise."""

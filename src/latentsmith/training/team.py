@@ -111,7 +111,15 @@ def join_team(device_name: str | None) -> Iterator[Team]:
             ) from error
     control = distributed.new_group(backend="gloo", timeout=PATIENCE)
     team = Team(device, distributed.get_rank(), size, int(os.environ.get("LOCAL_WORLD_SIZE", 1)), control)
-    with nullcontext() if team.is_leader else silenced():
-        yield team
-    team.gather(None)  # So that none leaves while another still reads from it.
+    try:
+        with nullcontext() if team.is_leader else silenced():
+            yield team
+        team.gather(None)  # So that none leaves while another still reads from it.
+    except RuntimeError as error:
+        if not isinstance(error, distributed.DistError) and "gloo" not in str(error):  # gloo has no type of its own.
+            raise
+        raise LatentsmithError(
+            "Another of this run's processes has ended or cannot be reached, and its own output should say why. "
+            "The same command goes on from the last checkpoint."
+        ) from error
     distributed.destroy_process_group(None if is_ours else control)

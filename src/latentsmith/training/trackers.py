@@ -17,7 +17,6 @@ def start_trackers(
 
     shown = {key: str(value) for key, value in settings.model_dump(exclude_none=True).items()}
     for name in dict.fromkeys(settings.log_with or ()):
-        run.logs.mkdir(exist_ok=True)
         if name == "tensorboard":  # It drops what it was told of the steps that are taken again.
             tracker = TensorBoardTracker("tensorboard", run.logs, purge_step=step + 1 if step else 0)
         else:
@@ -27,6 +26,7 @@ def start_trackers(
             )
             tracker = WandBTracker(project, name=run.path.name, id=identity, resume="allow", dir=run.logs, config=shown)
         try:
+            run.logs.mkdir(exist_ok=True)
             tracker.start()
         except Exception as error:  # Such as a missing login.
             raise LatentsmithError(f"Cannot start {name}: {error}") from error
