@@ -7,11 +7,10 @@ import threading
 
 import pytest
 import torch
-from safetensors.torch import load_file
-from support import stock
+from support import forks, stock
 from support.datasets import picture, write_files, write_photos
 from support.messy import CLEAN, JPG_B, pair, tar
-from support.runs import flip
+from support.runs import flip, stored
 
 import latentsmith
 from latentsmith import LatentsmithError
@@ -22,7 +21,7 @@ from latentsmith.precompute.encoding import BatchEncoder, Item
 from latentsmith.precompute.plan import Plan
 from latentsmith.runtime import memo
 from latentsmith.runtime.devices import Placement
-from latentsmith.store import upkeep
+from latentsmith.store import upkeep, writer
 from latentsmith.store.shelf import Store
 
 
@@ -35,10 +34,6 @@ def encoded(photos, models, tmp_path):
         return summary["latents"]["encoded"], summary["text"]["encoded"]
 
     return run
-
-
-def stored(folder):
-    return {key: tensor for shard in folder.rglob("*.safetensors") for key, tensor in load_file(shard).items()}
 
 
 @pytest.mark.parametrize("name", stock.TRAINABLE)
@@ -164,9 +159,9 @@ def test_float16_overflow_is_retried_in_float32(encoded, models, tmp_path, capsy
     stock.edit_weights(model / "vae", lambda t: t | {"encoder.conv_in.weight": t["encoder.conv_in.weight"] * 2e5})
     assert encoded(model, dtype="float16", no_text=True) == (4, 0)
     assert "overflowed in float16" in capsys.readouterr().err
-    halves = stored(tmp_path / "store")
+    halves = {name: tensor for (_, name), tensor in stored(tmp_path / "store").items()}
     latentsmith.cache(tmp_path / "photos", model, store=tmp_path / "wide", no_text=True, device="cpu")
-    torch.testing.assert_close(halves, {key: tensor.half() for key, tensor in stored(tmp_path / "wide").items()})
+    torch.testing.assert_close(halves, {name: tensor.half() for (_, name), tensor in stored(tmp_path / "wide").items()})
 
 
 def test_what_is_never_finite_is_named_and_not_stored(encoded, models, tmp_path):
@@ -205,24 +200,22 @@ def test_decoding_overlaps_encoding(encoded, monkeypatch):
     assert encoded() == (4, 4)
 
 
-KILLED_JOB = """
-import os, sys, latentsmith
-from latentsmith.store import shelf, writer
-writer.SHARD_ENTRIES, write, commits = 2, shelf.Store.write, []
-def dying(store, path, data):
-    commits.extend([path] * path.endswith(".parquet"))
-    write(store, path, data[: len(data) // 2] if len(commits) == 3 else data)
-    if len(commits) == 3:
-        os.kill(os.getpid(), 9)
-shelf.Store.write = dying
-latentsmith.cache(sys.argv[1], sys.argv[2], store=sys.argv[3], device="cpu")
-"""
+def die_within_the_third_commit():
+    writer.SHARD_ENTRIES, write, commits = 2, Store.write, []
+
+    def dying(store, path, data):
+        commits.extend([path] * path.endswith(".parquet"))
+        write(store, path, data[: len(data) // 2] if len(commits) == 3 else data)
+        if len(commits) == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    Store.write = dying
 
 
 def test_a_killed_job_keeps_its_commits_and_the_same_command_finishes(encoded, photos, models, tmp_path):
     write_photos(photos, count=9)
-    job = subprocess.run([sys.executable, "-c", KILLED_JOB, photos, models("sd15"), tmp_path / "store"])
-    assert job.returncode == -signal.SIGKILL
+    command = ["cache", photos, "--model", models("sd15"), "--store", tmp_path / "store", "--device", "cpu"]
+    assert forks.command(*command, before=die_within_the_third_commit).finish().code == -signal.SIGKILL
     verdict = upkeep.verify(tmp_path / "store")
     assert (verdict["checked"], verdict["damaged"], len(verdict["unfinished"])) == (4, [], 1)
     assert encoded() == (5, 9)

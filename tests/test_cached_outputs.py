@@ -1,5 +1,6 @@
 """What other trainers read: `.pt` shards and `CachedDataset`."""
 
+import os
 import shutil
 from collections import Counter
 from types import SimpleNamespace
@@ -7,14 +8,16 @@ from types import SimpleNamespace
 import pytest
 import torch
 from PIL import Image, ImageOps
-from support import stock
+from support import forks, stock
 from support.datasets import picture, write_files, write_photos
 from support.messy import encode, tar
+from support.runs import contents
 from torch.utils.data import DataLoader
 
 import latentsmith
 from latentsmith import LatentsmithError
 from latentsmith.precompute import dump
+from latentsmith.runtime.locks import locked
 
 
 def shards(folder):
@@ -106,13 +109,31 @@ def test_cached_dataset_in_a_data_loader(tmp_path, models, name):
         dataset,
         batch_sampler=dataset.batches(3),
         num_workers=1,
-        multiprocessing_context="spawn" if name == "sdxl" else "fork",
+        multiprocessing_context="forkserver" if name == "sdxl" else "fork",  # The first pickles the dataset.
     )
     batches = list(loader)
     assert len(batches) == len(loader) and all(batch["latents"].ndim == 4 for batch in batches)
     assert Counter(caption for batch in batches for caption in batch["caption"]) == {
         f"photo number {i}": 2 for i in range(5)
     }
+
+
+def die_before_the_third_shard():
+    dump.SHARD_SAMPLES, save = 1, dump._save
+    dump._save = lambda records, path: os.kill(os.getpid(), 9) if path.name.endswith("2.pt") else save(records, path)
+
+
+def test_a_killed_dump_leaves_the_earlier_shards_and_none_of_its_own(photos, models, tmp_path, cli):
+    out = tmp_path / "out [é]"
+    command = ["store", "dump", photos, "--model", models("sd15"), "--resolution", 32, "--out", out]
+    assert forks.command(*command, before=die_before_the_third_shard).finish().code == -9 and shards(out) == []
+    assert cli(*command).code == 0
+    before = contents(out)
+    assert before.keys() == {dump.MARKER, "shard-000000.pt"}
+    assert forks.command(*command, "--seed", 1, before=die_before_the_third_shard).finish().code == -9
+    assert {name: data for name, data in contents(out).items() if "/" not in name} == before
+    with locked(out / dump.MARKER, ""):
+        assert "Another job is writing shards" in cli(*command).err
 
 
 def test_a_dump_is_refused_early_and_never_replaced_by_a_short_one(photos, models, tmp_path, monkeypatch, loads):

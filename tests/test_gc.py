@@ -1,8 +1,10 @@
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 from support.datasets import picture, write_photos
+from support.runs import quick_train, shorten_captions  # noqa: F401
 
 import latentsmith
 from latentsmith.store import garbage, upkeep, writer
@@ -31,7 +33,9 @@ def test_a_dry_run_by_default_and_only_what_is_out_of_date(photos, models, cli):
     assert upkeep.verify()["damaged"] == upkeep.verify()["unfinished"] == []
 
 
-def test_it_never_removes_what_a_run_uses(train, photos, models, tmp_path, loads):
+def test_it_never_removes_what_a_run_uses(train, photos, models, tmp_path, loads, monkeypatch):
+    shorten_captions(monkeypatch)
+    train = partial(train, out="my run [é] {1}*", store=None)
     run = train(preview_prompt="a new prompt")
     used = entries()
     latentsmith.cache(write_photos(tmp_path / "other", count=7), models("sd15"), resolution=32)
@@ -46,7 +50,7 @@ def test_it_never_removes_what_a_run_uses(train, photos, models, tmp_path, loads
     assert entries() == used + 1
     loads.clear()
     train(preview_prompt="a new prompt", steps=3)
-    assert loads == ["unet"]
+    assert loads == ["transformer"]
 
     shutil.rmtree(run)
     assert garbage.gc(delete=True)["forgotten"] == [f"run {run}"] and entries() == 0
@@ -59,6 +63,31 @@ def test_a_job_under_way_keeps_its_entries(photos, models, monkeypatch):
     )
     assert latentsmith.cache(photos, models("sd15"))["samples"] == 4
     assert removed == [0] * 9
+
+
+@pytest.mark.parametrize(("owner", "step", "encoded"), [(garbage, "_delete", 0)])
+def test_a_job_that_starts_as_its_entries_are_collected_ends_with_them(
+    photos, models, monkeypatch, owner, step, encoded
+):
+    """The job runs once gc has chosen what to remove; or gc runs once the job has seen what it can reuse."""
+    latentsmith.cache(photos, models("sd15"))
+    moved, results = photos.rename(photos.with_name("moved")), {}
+    jobs = {"cache": partial(latentsmith.cache, moved, models("sd15")), "gc": partial(garbage.gc, delete=True)}
+    outer, inner = ("gc", "cache") if owner is garbage else ("cache", "gc")
+    original = getattr(owner, step)
+    monkeypatch.setattr(owner, step, lambda *a: results.update({inner: jobs[inner]()}) or original(*a))
+    results[outer] = jobs[outer]()
+    assert results["cache"]["latents"]["encoded"] == results["cache"]["text"]["encoded"] == encoded
+    assert results["gc"]["entries"] == (9 if encoded else 0) and entries() == upkeep.verify()["checked"] == 9
+
+
+def test_a_commit_whose_shard_is_lost_goes_once_nothing_wants_it(photos, models):
+    latentsmith.cache(photos, models("sd15"))
+    next(Path(Store().root).glob("latents/*/shards/*")).unlink()
+    shutil.rmtree(photos)
+    assert len(upkeep.verify()["damaged"]) == 1
+    garbage.gc(delete=True)
+    assert upkeep.verify()["checked"] == 0
 
 
 def test_unfinished_shards_go_only_when_old_and_a_damaged_record_stops_it(photos, models, monkeypatch):

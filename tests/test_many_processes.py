@@ -1,27 +1,43 @@
 """DDP and FSDP2 in two real processes on the CPU, against one process with the same global batch."""
 
 import json
-import os
+import shutil
 import signal
-import socket
 import subprocess
 import sys
-import time
+from contextlib import contextmanager
+from functools import partial
 
-import psutil
 import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
-from support import stock
+from support import forks, servers, stock
 from support.datasets import write_photos
-from support.runs import QUIET, flip, metric, state
+from support.runs import QUIET, flags, flip, fork, metric, shorten_captions, state, wait_for_step
 
 import latentsmith
+from latentsmith import LatentsmithError
+from latentsmith.runtime.files import remove
+from latentsmith.training.metrics import Metrics
 
 # Three buckets of three, two and two pictures, so that some batches leave a process with no sample.
 SETTINGS = QUIET | {"steps": 4, "accumulate": 2, "lr": 1e-3, "ema": 0.9, "caption_dropout": 0.3, "validate_every": 4}
-SETTINGS |= {"preview_every": 4, "preview_steps": 2, "save_every": 2}
+SETTINGS |= {"preview_every": 4, "preview_steps": 2, "preview_prompt": "a fox", "save_every": 2}
+BARE = {"accumulate": 1, "validate_every": 0, "preview_every": 0, "resolution": 32}
+# Stands in for each of a launcher's processes, so that one that is already warm can do its work.
+STAND_IN = """
+import json, os, pathlib, sys, time
+part = pathlib.Path(sys.argv[1], os.environ["RANK"] + ".part")
+part.write_text(json.dumps(dict(os.environ)))
+part.rename(part.with_suffix(".json"))
+time.sleep(300)
+"""
+
+
+@pytest.fixture(autouse=True)
+def loopback(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 
 @pytest.fixture
@@ -29,112 +45,133 @@ def uneven(tmp_path):
     return write_photos(tmp_path / "uneven", 7)
 
 
-def launch(launcher, source, model, out, **settings):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    start = {
-        "torchrun": ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", "--master-port", port],
-        "accelerate": [
-            *("accelerate.commands.launch", "--use_fsdp", "--fsdp_version=2", "--num_processes=2", "--num_machines=1"),
-            *("--main_process_ip=127.0.0.1", "--main_process_port", port),
-        ],
-    }[launcher]
-    flags = [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in settings.items()]
-    command = [
-        sys.executable,
-        "-m",
-        *start,
-        "-m",
-        "latentsmith",
-        "train",
-        source,
-        "--model",
-        model,
-        "--out",
-        out,
-        "--json",
-    ]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    return subprocess.Popen(
-        [*command, *flags], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=os.environ | loopback
-    )
+def command(source, model, out, **settings):
+    return ["train", source, "--model", model, "--out", out, "--json", *flags(settings)]
 
 
-def finish(job):
+@contextmanager
+def two(arguments, environments=None, before=None):
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(*servers.free_ports(1)), "WORLD_SIZE": "2"}
+    environments = environments or [meeting | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+    jobs = [fork(*arguments, env=environment, before=before) for environment in environments]
     try:
-        return job.communicate(timeout=400)
-    except subprocess.TimeoutExpired:
-        job.terminate()
-        raise
+        yield jobs
+    finally:
+        for job in filter(forks.Job.is_running, jobs):
+            job.kill()
+
+
+def by_hand(arguments, folder=None, environments=None):
+    with two(arguments, environments) as jobs:
+        first, second = (job.finish() for job in jobs)
+    return first.code or second.code, first.out + second.out, first.err + second.err
+
+
+def torchrun(arguments, folder):
+    launcher = ["torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    launcher += [f"--master-port={servers.free_ports(1)[0]}", "-m", "latentsmith"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with servers.started([sys.executable, "-m", *launcher, *arguments], **pipes) as job:
+        out, err = job.communicate(timeout=400)
+    return job.returncode, out, err
+
+
+def accelerate(arguments, folder):
+    """The real launcher, its environment and its meeting place."""
+    (folder / "stand_in.py").write_text(STAND_IN)
+    launcher = ["accelerate.commands.launch", "--use_fsdp", "--fsdp_version=2", "--num_processes=2", "--num_machines=1"]
+    launcher += ["--main_process_ip=127.0.0.1", f"--main_process_port={servers.free_ports(1)[0]}"]
+    files = [folder / f"{rank}.json" for rank in (0, 1)]
+    with servers.started([sys.executable, "-m", *launcher, folder / "stand_in.py", folder]):
+        servers.wait_until(lambda: all(file.exists() for file in files), "accelerate's processes")
+        return by_hand(arguments, environments=[json.loads(file.read_text()) for file in files])
 
 
 def assert_same_run(run, alone):
     for name in ("loss", "grad_norm", "validation_loss"):
         assert metric(run, name) == pytest.approx(metric(alone, name), rel=1e-4)
-    for kind in ("weights", "average"):
+    for kind in ("weights", "average", "exp_avg", "exp_avg_sq", "step"):
         ours, theirs, earlier = (
             torch.cat([v.flatten() for _, v in sorted(state(*at, kind).items())])
             for at in ((run, 4), (alone, 4), (alone, 2))
         )
         assert (ours - theirs).norm() < 0.01 * (theirs - earlier).norm()
-    with (
-        Image.open(run / "previews/step-000004-0.png") as first,
-        Image.open(alone / "previews/step-000004-0.png") as second,
-    ):
-        assert stock.psnr(first, second) > 50
+    for path in (alone / "previews").iterdir():
+        with Image.open(path) as expected, Image.open(run / "previews" / path.name) as preview:
+            assert stock.psnr(preview, expected) > 50
 
 
 @pytest.mark.parametrize(
-    ("launcher", "name", "options", "files"),
+    ("launch", "name", "options", "files"),
     [
-        ("torchrun", "klein", {"quantize": "int8", "offload": 0.5}, "lora.safetensors"),
-        ("accelerate", "klein", {"full": True, "gradient_checkpointing": True}, "model/transformer/*.safetensors"),
-        ("torchrun", "sdxl", {"parallel": "fsdp"}, "lora.safetensors"),
+        (torchrun, "klein", {"quantize": "int8", "offload": 0.5}, "lora.safetensors"),
+        (accelerate, "klein", {"full": True, "gradient_checkpointing": True}, "model/transformer/*.safetensors"),
+        (by_hand, "sdxl", {"parallel": "fsdp", "only_layers": "attn2.to_v"} | BARE, "lora.safetensors"),
     ],
     ids=["ddp", "fsdp-full", "fsdp-lora"],
 )
 def test_two_processes_match_one_and_each_resumes_the_others_run(
-    uneven, models, tmp_path, launcher, name, options, files
+    uneven, models, tmp_path, monkeypatch, launch, name, options, files
 ):
     """One process takes two steps, and two take the next two. Then one reads the checkpoint that they left."""
+    if launch is not torchrun:
+        shorten_captions(monkeypatch)
     run, alone, settings = tmp_path / "run", tmp_path / "alone", SETTINGS | options
-    latentsmith.train(uneven, models(name), alone, batch_size=2, **settings)
-    latentsmith.train(uneven, models(name), run, batch_size=2, **settings | {"steps": 2})
-    job = launch(launcher, uneven, models(name), run, batch_size=1, **settings)
-    out, err = finish(job)
-    assert job.returncode == 0, err
+    one = partial(latentsmith.train, uneven, models(name), batch_size=2, **settings)
+    one(alone)
+    shutil.copytree(alone, run)
+    shutil.rmtree(run / "checkpoints/step-000004")
+    remove(run / files.partition("/")[0])
+    code, out, err = launch(command(uneven, models(name), run, batch_size=1, **settings), tmp_path)
+    assert code == 0, err
     assert json.loads(out)["resumed_from"] == 2
     assert err.count(f"2 cpu processes with {'ddp' if 'offload' in options else 'fsdp'}") == 1
-    (run / "metrics.jsonl").write_text(
-        "".join(line for line in (run / "metrics.jsonl").open() if '"step": 2, "val' not in line)
-    )
+    assert "warn" not in err.lower(), err
     assert_same_run(run, alone)
     torch.testing.assert_close(*(load_file(next(each.glob(files))) for each in (run, alone)), rtol=0, atol=1e-3)
-    for each in (run, alone):
-        latentsmith.train(uneven, models(name), each, batch_size=2, **settings | {"steps": 6})
-    assert metric(run, "loss") == pytest.approx(metric(alone, "loss"), rel=1e-4)
+    assert one(run, steps=5)["resumed_from"] == 4
 
 
 @pytest.mark.parametrize(("parallel", "full"), [("ddp", {}), ("fsdp", {"full": True})])
-def test_a_new_run_survives_rot_and_saves_when_one_process_is_stopped(uneven, models, tmp_path, parallel, full):
+def test_a_new_run_survives_rot_and_saves_when_one_process_is_stopped(
+    uneven, models, tmp_path, monkeypatch, parallel, full
+):
     """In 16 bits. Only one process meets the damaged entry, and only one gets the signal."""
+    shorten_captions(monkeypatch)
     run, settings = tmp_path / "run", QUIET | {"store": tmp_path / "store", "lr": 1e-3, "dtype": "bfloat16"} | full
     latentsmith.train(uneven, models("klein"), tmp_path / "alone", batch_size=2, **settings | {"steps": 6})
     flip(next(tmp_path.glob("store/latents/*/shards/*")), -3, keep_time=True)
-    job = launch("torchrun", uneven, models("klein"), run, parallel=parallel, **settings | {"steps": 10_000})
-    deadline, log = time.monotonic() + 400, run / "metrics.jsonl"
-    while job.poll() is None and time.monotonic() < deadline and not (log.exists() and '"step": 6,' in log.read_text()):
-        time.sleep(0.05)
-    assert job.poll() is None, finish(job)
-    psutil.Process(job.pid).children()[-1].send_signal(signal.SIGTERM)
-    _, err = finish(job)
-    losses = metric(run, "loss")
+    with two(command(uneven, models("klein"), run, parallel=parallel, **settings | {"steps": 10_000})) as jobs:
+        wait_for_step(jobs[0], run, 6)
+        jobs[1].send_signal(signal.SIGTERM)
+        first, second = (job.finish() for job in jobs)
+    losses, err = metric(run, "loss"), first.err + second.err
+    assert first.code == second.code == 130
     assert f"Saved at step {max(losses)}." in err and state(run, max(losses)) and err.count("fails its checksum") == 1
     assert {step: losses[step] for step in range(1, 7)} == pytest.approx(metric(tmp_path / "alone", "loss"), rel=1e-2)
 
 
-def test_the_leaders_error_ends_every_process(train, photos, models):
-    run = train()
-    job = launch("torchrun", photos, models("sd15"), run, **QUIET)
-    assert "batch_size was 1 and is now 2 over all processes" in finish(job)[1] and job.returncode
+def fail_to_log():
+    def log(metrics, *_, **values):
+        if metrics._path:
+            raise LatentsmithError("The leader's disk is full.")
+
+    Metrics.log = log
+
+
+def test_a_fault_in_one_process_ends_both_with_its_cause(photos, models, tmp_path):
+    run, settings = tmp_path / "run", QUIET | {"steps": 10_000, "save_every": 1}
+    arguments = command(photos, models("klein"), run, **settings)
+
+    def assert_ended(jobs, words):
+        for done in [job.finish(60) for job in jobs]:
+            assert done.code == 2 and words in done.err and "Traceback" not in done.err, done
+
+    with two(arguments, before=fail_to_log) as jobs:
+        assert_ended(jobs, "The leader's disk is full")
+    with two(arguments) as jobs:
+        wait_for_step(jobs[0], run, 2)
+        jobs[1].kill()
+        assert_ended(jobs[:1], "Another of this run's processes has ended")
+    with two([*arguments, "--batch-size=2"]) as jobs:
+        assert_ended(jobs, "batch_size was 2 and is now 4 over all processes")

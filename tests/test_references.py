@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from support import plain, stock
 from support.datasets import picture, write_files, write_photos
-from support.runs import PARITY_DB, metric, ours
+from support.runs import PARITY_DB, metric, ours, quick_train  # noqa: F401
 
 import latentsmith
 from latentsmith import LatentsmithError

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image, ImageOps
 from playwright.sync_api import sync_playwright
 from support.datasets import error, picture, write_files
+from support.runs import quick_train  # noqa: F401
 
 from latentsmith.training.trainer import Trainer
 

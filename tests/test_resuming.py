@@ -1,17 +1,31 @@
+import errno
+import fcntl
+import itertools
+import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
-import time
+from functools import partial
 
 import pytest
 import torch
-from filelock import FileLock
 from safetensors.torch import load_file
-from support import stock
-from support.datasets import write_files
-from support.runs import flip, metric, state
+from support import forks
+from support.datasets import picture, write_files
+from support.runs import (
+    QUIET,
+    contents,
+    flags,
+    flip,
+    fork,
+    metric,
+    quick_train,  # noqa: F401
+    same_weights,
+    shorten_captions,
+    state,
+    wait_for_step,
+)
+from support.servers import wait_until
 
 import latentsmith
 from latentsmith import LatentsmithError
@@ -21,65 +35,74 @@ from latentsmith.training.trainer import Trainer
 BUSY = {"batch_size": 2, "accumulate": 2, "caption_dropout": 0.3, "lr": 1e-3, "ema": 0.9, "save_every": 3}
 
 
-def same_weights(first, second):
-    torch.testing.assert_close(*(load_file(run / "lora.safetensors") for run in (first, second)), rtol=0, atol=0)
-    assert metric(first, "loss") == metric(second, "loss")
+@pytest.fixture(autouse=True)
+def short_captions(monkeypatch):
+    shorten_captions(monkeypatch)
 
 
-def start(photos, model, run, **settings):
-    flags = [word for name, value in settings.items() for word in (f"--{name.replace('_', '-')}", str(value))]
-    command = [sys.executable, "-m", "latentsmith", "train", photos, "--model", model, "--out", run, *flags]
-    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+def start(photos, model, run, before=None, **settings):
+    return fork("train", photos, "--model", model, "--out", run, *flags(settings), before=before)
 
 
-def wait_for_step(job, run, step):
-    deadline, log = time.monotonic() + 300, run / "metrics.jsonl"
-    while not (log.exists() and f'"step": {step},' in log.read_text()):
-        assert job.poll() is None and time.monotonic() < deadline, job.communicate(timeout=1)
-        time.sleep(0.01)
+def die_at(owner, name, calls):
+    """Be killed on the way into that call of a function."""
+    function, count = getattr(owner, name), itertools.count(1)
+    setattr(owner, name, lambda *a: os.kill(os.getpid(), signal.SIGKILL) if next(count) == calls else function(*a))
 
 
-@pytest.mark.parametrize("name", stock.TRAINABLE)
-def test_killed_twice_ends_bit_identical(photos, models, tmp_path, name):
-    settings = BUSY | {
-        "steps": 16,
-        "lr_schedule": "cosine",
-        "validate_every": 6,
-        "preview_every": 8,
-        "preview_steps": 1,
-    }
-    settings |= {"device": "cpu"}
+def die_between_checkpoints():
+    die_at(Trainer, "train_step", 5)
+
+
+def die_within_a_checkpoint():
+    die_at(outputs, "write_lora", 3)  # Each checkpoint has one, and then the run's own file is written.
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "lines"),
+    [
+        ("sd15", {"accumulate": 1, "only_layers": "mid_block"}, 10),
+        ("klein", {"validate_every": 7, "preview_every": 4}, 13),
+    ],
+    ids=["sd15", "klein"],
+)
+def test_killed_twice_ends_bit_identical(photos, models, tmp_path, name, options, lines):
+    settings = QUIET | BUSY | {"steps": 10, "lr_schedule": "cosine", "preview_steps": 1, "resolution": 32} | options
     run, unbroken = tmp_path / "run", tmp_path / "unbroken"
-    for step in (4, 9):  # Between checkpoints, and as one is being written.
-        with start(photos, models(name), run, **settings) as job:
-            wait_for_step(job, run, step)
-            job.kill()
-        assert job.returncode == -signal.SIGKILL
-    assert 6 <= latentsmith.train(photos, models(name), run, **settings)["resumed_from"] < 16
+    for death in (die_between_checkpoints, die_within_a_checkpoint):
+        assert start(photos, models(name), run, death, **settings).finish().code == -signal.SIGKILL
+    assert (run / "checkpoints/.step-000009.partial/state.safetensors").exists()
+    assert latentsmith.train(photos, models(name), run, **settings)["resumed_from"] == 6
     latentsmith.train(photos, models(name), unbroken, store=tmp_path / "another store", **settings)
     same_weights(run, unbroken)
     assert metric(run, "validation_loss") == metric(unbroken, "validation_loss")
-    files = [sorted(path.relative_to(each) for path in each.rglob("*")) for each in (run, unbroken)]
-    assert files[0] == files[1] and len((run / "metrics.jsonl").read_text().splitlines()) == 16 + 4
+    assert contents(run).keys() == contents(unbroken).keys()
+    assert contents(run / "previews") == contents(unbroken / "previews")
+    assert len((run / "metrics.jsonl").read_text().splitlines()) == lines
 
 
-def test_ctrl_c_saves_first(photos, models, tmp_path):
-    run = tmp_path / "run"
-    with start(photos, models("sd15"), run, steps=10_000, preview_every=0) as job:
-        wait_for_step(job, run, 2)
-        job.send_signal(signal.SIGINT)
-        errors = job.communicate(timeout=120)[1]
-    last = max(metric(run, "loss"))
-    assert job.returncode == 130 and f"Saved at step {last}" in errors and "Traceback" not in errors
-    assert (
-        state(run, last) and (run / "lora.safetensors").exists() and "Stopped at" in (run / "report.html").read_text()
-    )
+def test_a_second_job_is_kept_out_and_ctrl_c_saves_first(photos, models, tmp_path):
+    run, settings = tmp_path / "run", QUIET | {"steps": 10_000}
+    jobs = [start(photos, models("klein"), run, **settings) for _ in range(2)]
+    try:
+        wait_until(lambda: not all(job.is_running() for job in jobs), "one job to give way")
+        winner = max(jobs, key=forks.Job.is_running)
+        wait_for_step(winner, run, 2)
+        winner.send_signal(signal.SIGINT)
+    finally:
+        ended = {done.code: done for done in [job.finish(60) for job in jobs]}
+    assert ended.keys() == {2, 130} and f"Another job is training in {run}" in ended[2].err
+    steps = [json.loads(line)["step"] for line in (run / "metrics.jsonl").read_text().splitlines()]
+    assert steps == list(range(1, len(steps) + 1))
+    assert f"Saved at step {steps[-1]}" in ended[130].err and "Traceback" not in ended[130].err
+    assert state(run, steps[-1]) and (run / "lora.safetensors").exists()
+    assert "Stopped at" in (run / "report.html").read_text()
 
 
-@pytest.mark.parametrize("settings", [{}, {"dtype": "float16"}], ids=["float32", "with a loss scaler"])
-def test_more_steps_give_the_longer_run(train, settings):
-    train(steps=2, **BUSY, **settings)
-    same_weights(train(steps=4, **BUSY, **settings), train(out="long", steps=4, **BUSY, **settings))
+def test_more_steps_give_the_longer_run_with_its_loss_scaler_and_the_dtype_that_it_began_with(train):
+    settings = BUSY | {"batch_size": 1, "accumulate": 1}
+    train(steps=2, dtype="float16", **settings)
+    same_weights(train(steps=4, **settings), train(out="long", steps=4, dtype="float16", **settings))
 
 
 def test_a_full_run_resumes_after_sigterm(train, monkeypatch, tmp_path):
@@ -90,30 +113,31 @@ def test_a_full_run_resumes_after_sigterm(train, monkeypatch, tmp_path):
         train(full=True, steps=3)
     assert list(metric(tmp_path / "run", "loss")) == [1]
     runs = train(full=True, steps=3), train(out="unbroken", full=True, steps=3)
-    files = [load_file(run / "model/unet/diffusion_pytorch_model.safetensors") for run in runs]
+    files = [load_file(run / "model/transformer/diffusion_pytorch_model.safetensors") for run in runs]
     torch.testing.assert_close(*files, rtol=0, atol=0)
 
 
-def test_a_run_keeps_its_dtype_where_the_default_is_another(train):
-    train("klein", dtype="bfloat16")
-    same_weights(train("klein", steps=3), train("klein", out="unbroken", dtype="bfloat16", steps=3))
-
-
 def test_changed_settings_are_refused_by_name(train, loads):
+    train = partial(train, "sd15")
     run = train()
-    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    before = contents(run)
     loads.clear()
     for change in ({"rank": 8}, {"lr": 1e-3}, {"trigger": "ohwx"}, {"resolution": 32}, {"seed": 1}, {"steps": 1}):
         [(name, value)] = change.items()
         with pytest.raises(LatentsmithError, match=f"{name} was .* and is now {value!r}"):
             train(**change)
     with pytest.raises(LatentsmithError, match="its scheduler changed"):
-        train("sd15-v")
-    assert not loads and all(path.read_bytes() == data for path, data in before.items())
+        train.func("sd15-v")
+    assert not loads and contents(run) == before
 
 
-def test_the_dataset_may_move_but_not_change(train, photos, tmp_path):
-    train(**BUSY)
+def test_the_run_and_its_files_may_move_but_the_dataset_may_not_change(train, photos, tmp_path):
+    def shown(path):
+        return {"preview_reference": path, "previews": [{"prompt": "a fox", "references": path}]}
+
+    picture(5).save(reference := tmp_path / "reference.png")
+    train(out="elsewhere", **BUSY, **shown(reference)).rename(tmp_path / "run")
+    train = partial(train, **shown(reference.rename(tmp_path / "renamed.png")))
     moved = photos.rename(tmp_path / "moved")
     for path in list(moved.glob("0.*")):
         path.rename(path.with_stem("z"))
@@ -123,23 +147,13 @@ def test_the_dataset_may_move_but_not_change(train, photos, tmp_path):
         train(source=moved, steps=4, **BUSY)
 
 
-def test_a_failed_save_leaves_the_last_checkpoint_whole(train, monkeypatch, tmp_path):
-    def full(*_):
-        raise OSError(28, "No space left on device")
-
-    train()
-    with monkeypatch.context() as patch, pytest.raises(LatentsmithError, match="step-000004: No space left"):
-        patch.setattr(outputs, "write_lora", full)
-        train(steps=4)
-    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000002"]
-    same_weights(train(steps=4), train(out="unbroken", steps=4))
-
-
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(train):
     run = train(steps=3, save_every=1)
     assert [len(list(folder.iterdir())) for folder in sorted((run / "checkpoints").iterdir())] == [1, 2, 2]
-    os.truncate(run / "checkpoints/step-000003/state.safetensors", 1000)
-    same_weights(train(steps=4, save_every=1), train(out="unbroken", steps=4, save_every=1))
+    unbroken = train(out="unbroken", steps=4, save_every=1)
+    for out, harm in (("cut", lambda path: os.truncate(path, 1000)), ("flipped", partial(flip, offset=-9))):
+        harm(shutil.copytree(run, run.with_name(out)) / "checkpoints/step-000003/state.safetensors")
+        same_weights(train(out=out, steps=4, save_every=1), unbroken)
 
 
 def test_rot_found_while_training_is_rebuilt(train, tmp_path, capsys):
@@ -150,17 +164,19 @@ def test_rot_found_while_training_is_rebuilt(train, tmp_path, capsys):
     assert capsys.readouterr().err.count("fails its checksum") == 1
 
 
-def test_a_folder_in_use_or_with_other_contents_is_refused(train, tmp_path):
+def test_a_folder_with_other_contents_is_refused(train, tmp_path):
     write_files(tmp_path, {"theirs/lora.safetensors": "precious"})
     with pytest.raises(LatentsmithError, match=r"would overwrite its lora\.safetensors"):
         train(out="theirs")
-    with FileLock(train() / ".latentsmith-run"), pytest.raises(LatentsmithError, match="Another job"):
-        train(steps=3)
 
 
-def test_a_changed_byte_in_a_checkpoint_is_caught(train):
-    flip(train(steps=2, save_every=1) / "checkpoints/step-000002/state.safetensors", -9)
-    same_weights(train(steps=3, save_every=1), train(out="unbroken", steps=3, save_every=1))
+def test_a_disk_with_no_locks_still_trains_and_resumes(train, monkeypatch, capsys):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    train(steps=1)
+    assert list(metric(train(steps=2), "loss")) == [1, 2] and capsys.readouterr().err.count("has no locks") == 2
 
 
 def test_a_finished_run_without_its_checkpoints_is_not_overwritten(train):

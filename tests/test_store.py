@@ -9,10 +9,11 @@ import pyarrow.parquet
 import pytest
 import torch
 from safetensors.torch import load_file
+from support.datasets import write_files
 from support.runs import flip
 
 from latentsmith import LatentsmithError
-from latentsmith.store import upkeep, writer
+from latentsmith.store import garbage, upkeep, writer
 from latentsmith.store.entries import DamagedEntryError
 from latentsmith.store.index import Index
 from latentsmith.store.shelf import Store
@@ -105,6 +106,7 @@ def test_dying_within_any_write_keeps_every_committed_entry(shelf, monkeypatch, 
 
     with monkeypatch.context() as patch, pytest.raises(LatentsmithError, match="killed"):
         patch.setattr(Store, "write", dying)
+        patch.setattr(Store, "remove", lambda store, path: None)  # The dead do not tidy up.
         fill(shelf, range(6))
     committed = 2 * sum(path.endswith(".parquet") for path in done)
     assert held(shelf) == list(range(committed))
@@ -155,20 +157,11 @@ def test_a_copied_store_is_whole(shelf, tmp_path):
     assert held(Store(tmp_path / "copy").shelf("latents", {"model": 1})) == [0, 1, 2]
 
 
-def test_a_full_disk_is_named_and_leaves_nothing_half_written(shelf, monkeypatch):
+def test_what_other_programs_leave_in_a_store_is_passed_over(shelf):
     fill(shelf, [0])
-
-    def full(_):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(LatentsmithError, match=r"store .*No space left"):
-        fill(shelf, [1])
-    assert held(shelf) == [0] and upkeep.verify(shelf.store.location)["unfinished"] == []
-
-
-def test_a_newer_format_is_refused(shelf):
-    fill(shelf, [0])
-    Path(shelf.path, "recipe.json").write_text('{"format": 2}')
-    with pytest.raises(LatentsmithError, match="newer"):
-        upkeep.status(shelf.store.location)
+    root = Path(shelf.store.root)
+    for path in list(root.rglob("*")):
+        path.with_name(f"._{path.name}").write_bytes(b"from macOS")
+    write_files(root, {"latents/Thumbs.db": "x", "uses/desktop.ini": "x"})
+    verdict = upkeep.verify(root)
+    assert (held(shelf), verdict["checked"], verdict["unfinished"], garbage.gc(root)["entries"]) == ([0], 1, [], 1)

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from support import stock
 from support.datasets import write_files, write_photos
-from support.runs import PARITY_DB, QUIET, metric, ours, state
+from support.runs import PARITY_DB, QUIET, metric, ours, quick_train, state  # noqa: F401
 
 import latentsmith
 from latentsmith import LatentsmithError
@@ -39,20 +39,21 @@ def test_each_picture_keeps_its_caption_and_its_repeats(train, models, tmp_path,
 
 
 def test_small_buckets_are_all_trained_on_with_fresh_latents(train, tmp_path, seen):
-    train(source=write_photos(tmp_path / "three", count=3), batch_size=2, steps=6)
+    train("sd15", source=write_photos(tmp_path / "three", count=3), batch_size=2, steps=6)
     first, second = ({batch.clean.shape: batch.clean for batch in epoch} for epoch in (seen[:3], seen[3:]))
     assert len(first) == 3 and first.keys() == second.keys()
     assert not any(torch.equal(first[shape], second[shape]) for shape in first)  # A new draw from the posterior.
 
 
 def test_caption_dropout_takes_effect_with_no_new_cache(train, photos, models, seen, loads):
-    latentsmith.cache(photos, models("sd15"), device="cpu")
+    latentsmith.cache(photos, models("sd15"), square=True, device="cpu")
     loads.clear()
-    train(caption_dropout=0.5, steps=30)
+    train("sd15", caption_dropout=0.5, batch_size=10, repeats=5, square=True, steps=4, store=None)
     assert loads == ["unet"]
     with torch.no_grad():
         empty = stock.load(models("sd15")).encode_prompt("", "cpu", 1, False)[0]
-    assert 8 <= sum(torch.allclose(batch.conditioning["hidden"], empty, atol=1e-5) for batch in seen) <= 22
+    hidden = torch.cat([batch.conditioning["hidden"] for batch in seen])
+    assert len(hidden) == 40 and 12 <= sum(torch.allclose(each, empty[0], atol=1e-5) for each in hidden) <= 28
 
 
 @pytest.mark.parametrize("name", stock.TRAINABLE)
@@ -67,30 +68,27 @@ def test_only_the_denoiser_is_in_memory_during_steps(train, monkeypatch, name):
 
     gc.collect()
     monkeypatch.setattr(Trainer, "train_step", checked)
-    train(name, preview_every=1, preview_steps=1, preview_prompt="a new prompt")
+    train(name, preview_every=1, preview_steps=1, preview_prompt="a new prompt", store=None)
     assert alive == [[], []]
 
 
 @pytest.mark.parametrize("name", stock.TRAINABLE)
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_mixed_precision_keeps_float32_adapters(train, monkeypatch, name, dtype):
-    wide, dtypes, step = train(name, out="wide", lr=1e-3), set(), Trainer.train_step
+def test_mixed_precision_keeps_float32_adapters_and_checkpointing_changes_nothing(train, monkeypatch, name):
+    wide, dtypes, step = train(name, out="wide", lr=1e-3, gradient_checkpointing=False), set(), Trainer.train_step
+    recomputed = train(name, out="recomputed", lr=1e-3, gradient_checkpointing=True)
+    torch.testing.assert_close(state(recomputed, 2), state(wide, 2), rtol=0, atol=1e-6)
 
     def checked(self, batches):
         dtypes.update((parameter.requires_grad, parameter.dtype) for parameter in self.network.parameters())
         return step(self, batches)
 
     monkeypatch.setattr(Trainer, "train_step", checked)
-    narrow = train(name, dtype=dtype, lr=1e-3)
-    assert dtypes == {(True, torch.float32), (False, getattr(torch, dtype))}
-    assert metric(narrow, "loss") == pytest.approx(metric(wide, "loss"), rel=0.02)
-    assert metric(narrow, "grad_norm") == pytest.approx(metric(wide, "grad_norm"), rel=0.1)
-
-
-@pytest.mark.parametrize("name", stock.TRAINABLE)
-def test_gradient_checkpointing_changes_nothing(train, name):
-    runs = [train(name, out=str(on), gradient_checkpointing=on) for on in (False, True)]
-    torch.testing.assert_close(*(state(run, 2) for run in runs), rtol=0, atol=1e-6)
+    for dtype in ("bfloat16", "float16"):
+        dtypes.clear()
+        narrow = train(name, out=dtype, dtype=dtype, lr=1e-3)
+        assert dtypes == {(True, torch.float32), (False, getattr(torch, dtype))}
+        assert metric(narrow, "loss") == pytest.approx(metric(wide, "loss"), rel=0.02)
+        assert metric(narrow, "grad_norm") == pytest.approx(metric(wide, "grad_norm"), rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -112,11 +110,11 @@ def test_validation_noise_is_fixed_and_held_out_pictures_are_unseen(train, tmp_p
 
 
 def test_previews_are_what_sample_draws_and_leave_training_alone(train, models):
-    run = train(lr=1e-2, preview_every=1, validate_every=1, preview_prompt=["a red fox"], preview_steps=3)
+    run = train("sd15", lr=1e-2, preview_every=1, validate_every=2, preview_prompt=["a red fox"], preview_steps=3)
     for step, model in ((0, models("sd15")), (2, run)):
         with Image.open(run / f"previews/step-{step:06d}-0.png") as preview:
             assert stock.psnr(preview, ours(model, guidance=None)) >= PARITY_DB
-    torch.testing.assert_close(state(run, 2), state(train(out="plain", lr=1e-2), 2), rtol=0, atol=0)
+    torch.testing.assert_close(state(run, 2), state(train("sd15", out="plain", lr=1e-2), 2), rtol=0, atol=0)
 
 
 def test_a_failed_preview_does_not_stop_training(train, monkeypatch, capsys):
@@ -155,5 +153,5 @@ def test_a_distilled_model_says_what_to_train_on(train, capsys):
 def test_a_run_inside_its_source_is_not_read_as_pictures(photos, models):
     for steps in (1, 2):
         settings = QUIET | {"steps": steps, "preview_every": 1, "preview_steps": 1, "trigger": "ohwx"}
-        summary = latentsmith.train(photos, models("sd15"), photos / "run", **settings)
+        summary = latentsmith.train(photos, models("klein"), photos / "run", **settings)
         assert (summary["cache"]["samples"], summary["cache"]["skipped"]) == (4, [])

@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from support import plain, stock
 from support.datasets import picture, write_files, write_photos
-from support.runs import metric, state
+from support.runs import metric, quick_train, state  # noqa: F401
 
 from latentsmith import LatentsmithError
 from latentsmith.diffusion.flow import Flow
@@ -93,7 +93,7 @@ def test_the_law_reaches_the_step_and_a_unet_has_only_one(train):
     first, second = (metric(train("klein", out=law, steps=1, timesteps=law), "loss") for law in ("uniform", "shifted"))
     assert first != second
     with pytest.raises(LatentsmithError, match="can only be uniform"):
-        train(timesteps="shifted")
+        train("sd15", timesteps="shifted")
 
 
 def test_sdxl_is_told_the_original_size_and_the_crop(train, tmp_path, seen):
@@ -109,7 +109,7 @@ def test_a_mask_limits_the_loss_to_what_is_white(train, models, tmp_path, steps)
     (photos / "masks").mkdir()
     mask.save(photos / "masks/0.PNG")
     run, pipeline = (
-        train(source=photos, masks=photos / "masks", flip=True, steps=6, lr=1e-30),
+        train("sd15", source=photos, masks=photos / "masks", flip=True, steps=6, lr=1e-30),
         stock.load(models("sd15")),
     )
     sides = set()
@@ -130,7 +130,7 @@ def test_regularisation_pictures_are_half_of_an_epoch_with_their_own_weight(trai
         picture(10 + index).save(others / f"{index}.png")
     subject = write_photos(tmp_path / "two", 2, [(64, 64)])
     options = {"regularisation": others, "regularisation_caption": "a cat", "regularisation_weight": 0.25}
-    train(source=subject, trigger="ohwx", steps=8, **options)
+    train("sd15", source=subject, trigger="ohwx", steps=8, **options)
     captions = ["ohwx, photo number 0", "ohwx, photo number 1", "a tabby", "a cat"]
     known = stock.conditioning(stock.load(models("sd15")), captions)["hidden"]
     drawn = [

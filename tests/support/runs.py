@@ -1,14 +1,99 @@
 """Making small runs and pictures, and reading what they leave."""
 
+import io
 import json
 import os
+from contextlib import redirect_stderr, redirect_stdout
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
-from safetensors.torch import load_file
+import fsspec
+import pytest
+import torch
+from safetensors.torch import load, load_file
 
 import latentsmith
+from latentsmith.cli import main
+from latentsmith.families.flux2 import Flux2Klein
+from support import forks
+from support.datasets import picture
+from support.messy import encode, tar
+from support.servers import wait_until
 
 PARITY_DB = 65
 QUIET = {"steps": 2, "rank": 4, "preview_every": 0, "validate_every": 0, "device": "cpu"}
+
+
+@pytest.fixture(name="train")
+def quick_train(photos, models, tmp_path, tmp_path_factory):
+    """In place of the usual `train`: on the model that starts soonest, and from a store that all tests share."""
+
+    def run(name="klein", out="run", source=photos, **settings):
+        shared = {"store": tmp_path_factory.getbasetemp() / "shared store"}
+        latentsmith.train(source, models(name), tmp_path / out, **QUIET | shared | settings)
+        return tmp_path / out
+
+    return run
+
+
+def shorten_captions(patch=None):
+    """klein pads to 512 tokens, which is nearly all the work of its tiny model. A forked process needs no `patch`."""
+    (patch.setattr if patch else setattr)(Flux2Klein, "reading", replace(Flux2Klein.reading, length=48))
+
+
+def flags(settings):
+    return [f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}") for name, value in settings.items()]
+
+
+def call(*arguments):
+    """Like the `cli` fixture, for a process that has no fixtures."""
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+        code = main.run(list(map(str, arguments)))
+    summary = json.loads(out.getvalue()) if out.getvalue().startswith("{") else None
+    return SimpleNamespace(code=code, out=out.getvalue(), err=err.getvalue(), json=summary)
+
+
+def fork(*arguments, before=None, env=None):
+    """Start a command in a process of its own, with short captions."""
+    return forks.command(*arguments, before=partial(_prepare, before), env=env)
+
+
+def _prepare(before):
+    shorten_captions()
+    if before:
+        before()
+
+
+def wait_for_step(job, run, step):
+    log = run / "metrics.jsonl"
+    wait_until(lambda: not job.is_running() or (log.exists() and f'"step": {step},' in log.read_text()), f"step {step}")
+    assert job.is_running(), job.finish()
+
+
+def pictures_tar(numbers):
+    members = ({f"{n}.png": encode(picture(n)), f"{n}.txt": f"caption {n % 12}".encode()} for n in numbers)
+    return tar({name: data for pair in members for name, data in pair.items()})
+
+
+def stored(location):
+    """Every tensor of a store, by shelf and name."""
+    filesystem, root = fsspec.url_to_fs(str(location))
+    filesystem.invalidate_cache()
+    shards = [path for path in filesystem.find(root) if path.endswith(".safetensors")]
+    return {
+        (path.split("/")[-3], key): each for path in shards for key, each in load(filesystem.cat_file(path)).items()
+    }
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def same_weights(first, second):
+    files = [load((run / "lora.safetensors").read_bytes()) for run in (first, second)]
+    torch.testing.assert_close(*files, rtol=0, atol=0)
+    assert metric(first, "loss") == metric(second, "loss")
 
 
 def metric(run, name):
