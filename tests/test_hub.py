@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import fsspec
 import pytest
 from safetensors.torch import load_file
@@ -73,6 +75,15 @@ def test_gated(hub, klein):
         ours("klein-4b")
 
 
+def test_a_download_that_cannot_fit_is_not_begun(hub, klein, monkeypatch):
+    family = open_model("klein-4b")
+    family.check_weights()
+    monkeypatch.setattr("shutil.disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(LatentsmithError, match=r"text_encoder/.* needs .* has 1\.0 kB free\. HF_HOME"):
+        ours("klein-4b")
+    assert weights(hub) == []
+
+
 def test_unknown(hub):
     with pytest.raises(LatentsmithError, match="runs/cta is not a folder here, and the Hub does not offer it"):
         ours("runs/cta")
@@ -85,19 +96,19 @@ def test_unreachable(hub):
 
 
 def test_a_new_commit_does_not_hide_what_was_downloaded(hub, klein, monkeypatch):
-    expected = ours("klein-4b")
+    expected = ours("klein-4b", steps=1, guidance=1.0)
     monkeypatch.setattr("support.hub.COMMIT", "1" * 40)
     before = weights(hub)
     open_model("klein-4b")
     hub.is_up = False
-    assert ours("klein-4b").tobytes() == expected.tobytes() and weights(hub) == before
+    assert ours("klein-4b", steps=1, guidance=1.0).tobytes() == expected.tobytes() and weights(hub) == before
 
 
 def test_a_run_may_be_named_after_its_alias(hub, klein, photos, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for steps in (1, 2):
         assert latentsmith.train(photos, "klein-4b", "klein-4b", **QUIET | {"steps": steps})["steps"] == steps
-    assert len(ours("./klein-4b").info["settings"]["loras"]) == 1
+    assert len(open_model("./klein-4b").located.loras) == 1
 
 
 def look_over(name):

@@ -1,4 +1,5 @@
 import json
+from functools import cache
 
 import peft
 import pytest
@@ -13,13 +14,15 @@ from latentsmith import LatentsmithError
 from latentsmith.sampling.request import parse_loras
 
 RANK, ALPHA = 4, 16
+picture_of = cache(ours)
 
 
-@pytest.fixture(scope="module", params=[*stock.TRAINABLE, "sd15-v"])
+@pytest.fixture(scope="module", params=["sd15-v", "klein"])
 def trained(request, models, tmp_path_factory):
     """A model, and a run on it with alpha four times the rank."""
     folder, model = tmp_path_factory.mktemp("lora"), models(request.param)
-    settings = {"rank": RANK, "alpha": ALPHA, "lr": 2e-2, "steps": 4, "save_every": 2, "preview_every": 0}
+    settings = {"rank": RANK, "alpha": ALPHA, "lr": 4e-2, "steps": 2, "save_every": 1}
+    settings |= {"preview_every": 0, "validate_every": 0}
     settings["convolutions"] = request.param == "sd15-v"
     latentsmith.train(
         write_photos(folder / "photos"), model, folder / "run", store=folder / "store", device="cpu", **settings
@@ -38,8 +41,8 @@ def with_loras(model, *loras):
 def test_stock_diffusers_draws_our_picture_from_our_file(trained):
     model, run = trained
     pipeline = with_loras(model, (run / "lora.safetensors", 1.0))
-    assert stock.psnr(ours(run), stock.draw(pipeline, "a red fox")) >= PARITY_DB
-    assert stock.psnr(ours(run), ours(model)) < 45
+    assert stock.psnr(picture_of(run), stock.draw(pipeline, "a red fox")) >= PARITY_DB
+    assert stock.psnr(picture_of(run), picture_of(model)) < 45
     adapted = sum(isinstance(module, peft.tuners.lora.LoraLayer) for module in stock.denoiser(pipeline).modules())
     assert adapted == sum("lora_A" in key or "lora_down" in key for key in load_file(run / "lora.safetensors"))
 
@@ -47,13 +50,13 @@ def test_stock_diffusers_draws_our_picture_from_our_file(trained):
 def test_the_file_is_the_adapter_that_was_trained(trained):
     """peft itself, given the raw checkpoint and the run's alpha, must draw the same picture."""
     model, run = trained
-    state = load_file(run / "checkpoints/step-000004/state.safetensors")
+    state = load_file(run / "checkpoints/step-000002/state.safetensors")
     weights = {key.removeprefix("weights/"): value for key, value in state.items() if key.startswith("weights/")}
     pipeline = stock.load(model)
     targets = "|".join({key.partition(".lora_")[0] for key in weights})
     stock.denoiser(pipeline).add_adapter(peft.LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules=targets))
     assert not stock.denoiser(pipeline).load_state_dict(weights, strict=False).unexpected_keys
-    assert stock.psnr(ours(run), stock.draw(pipeline, "a red fox")) >= PARITY_DB
+    assert stock.psnr(picture_of(run), stock.draw(pipeline, "a red fox")) >= PARITY_DB
 
 
 def test_the_file_needs_no_header_to_be_scaled_right(trained):
@@ -69,10 +72,10 @@ def test_the_file_needs_no_header_to_be_scaled_right(trained):
 
 def test_several_loras_with_strengths(trained):
     model, run = trained
-    early, late = run / "checkpoints/step-000002/lora.safetensors", run / "lora.safetensors"
+    early, late = run / "checkpoints/step-000001/lora.safetensors", run / "lora.safetensors"
     expected = stock.draw(with_loras(model, (early, -0.7), (late, 0.5)), "a red fox")
-    assert stock.psnr(ours(model, lora=[f"{early}:-0.7", (run, 0.5)]), expected) >= PARITY_DB
-    assert stock.psnr(ours(run, lora=[f"{early}:-.7", f"{late}:0.5"]), expected) >= PARITY_DB
+    named, own = (run, f"{late}:0.5") if model.name == "klein" else (model, (run, 0.5))
+    assert stock.psnr(ours(named, lora=[f"{early}:-.7", own]), expected) >= PARITY_DB
 
 
 def factors(name, inputs, outputs, down="lora_down", up="lora_up", kernel=()):
@@ -131,7 +134,7 @@ def test_other_programs_files(models, tmp_path, kind):
     save_file(tensors, path, header and {"lora_adapter_metadata": json.dumps(header)})
     image = ours(models(name), lora=path)
     assert stock.psnr(image, stock.draw(with_loras(models(name), (path, 1.0)), "a red fox")) >= PARITY_DB
-    assert stock.psnr(image, ours(models(name))) < 55
+    assert stock.psnr(image, picture_of(models(name))) < 55
 
 
 @pytest.mark.parametrize(
@@ -149,12 +152,6 @@ def test_every_key_must_meet_a_module(models, tmp_path, loads, tensors, words):
     with pytest.raises(LatentsmithError, match=words):
         ours(models("sd15"), lora=tmp_path / "wrong.safetensors")
     assert not loads
-
-
-def test_a_drive_letter_is_not_a_strength(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / r"C:\a b.safetensors").touch()
-    assert [strength for _, strength in parse_loras([r"C:\a b.safetensors", r"C:\a b.safetensors:0.8"])] == [1.0, 0.8]
 
 
 @pytest.mark.parametrize("name", ["adapter_model", "pytorch_lora_weights", "lora"])

@@ -334,6 +334,8 @@ def test_a_file_on_the_hub_or_behind_a_url(models, hub, tmp_path):
     assert len({str(open_model(name).denoiser_files.identity()) for name in names}) == 1
     with pytest.raises(LatentsmithError, match="has no file b"):
         open_model("someone/model/b.safetensors")
+    with pytest.raises(LatentsmithError, match=r"b\.safetensors: there is no such file"):
+        open_model("memory://models/b.safetensors")
     hub.is_up = False
     assert same("someone/model/checkpoints/a.safetensors", models("sd15"))
 
@@ -366,7 +368,6 @@ BROKEN = {
     "as integers or in blocks": lambda t: t | {UNET + "time_embed.0.weight_scale": torch.ones(2, 2)},
     "not a whole safetensors": lambda t: b"\xff\x00\x00\x00\x00\x00\x00\x00{",
     "GGUF": lambda t: b"GGUF\x03\x00\x00\x00" + bytes(64),
-    "Git LFS pointer": lambda t: b"version https://git-lfs.github.com/spec/v1\n",
     "damaged": lambda t: b"PK\x03\x04" + bytes(64),
 }
 

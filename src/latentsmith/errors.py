@@ -46,7 +46,9 @@ def explain_os_errors(action: str) -> Iterator[None]:
     except Exception as error:
         if cause := _os_error(error):
             advice = " Make room, and run the command again." if cause.errno in NO_ROOM else ""
-            raise LatentsmithError(f"Cannot {action}: {cause.strerror or cause}.{advice}") from error
+            is_bare = isinstance(cause, FileNotFoundError) and not cause.strerror and " " not in str(cause)  # fsspec's.
+            said = "there is no such file" if is_bare else cause.strerror or cause
+            raise LatentsmithError(f"Cannot {action}: {said}.{advice}") from error
         library = type(error).__module__.partition(".")[0]
         if library == "sqlite3" and type(error).__name__ == "OperationalError":
             raise LatentsmithError(f"Cannot {action}: {error}, in the temporary folder. TMPDIR chooses it.") from error

@@ -7,6 +7,7 @@ from pathlib import Path
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.exporters.source import Source
 from latentsmith.runtime.files import check_room, nearest_folder
+from latentsmith.runtime.progress import note
 from latentsmith.runtime.tensor_files import open_tensors
 
 OTHER_FORMATS = (".ckpt", ".pt", ".pth", ".bin", ".gguf")  # Programs go by a file's suffix.
@@ -54,3 +55,5 @@ def check_file_destination(out: Path, source: Source, size: int, kind: str) -> N
             f"This export is one safetensors file, and {out} is not a name for one. End it in .safetensors."
         )
     check_destination(out, source, size, is_earlier_export)
+    if size and out.suffix.lower() not in (".safetensors", ".sft"):
+        note(f"ComfyUI and other programs go by a file's suffix, and will not read {out.name}. End it in .safetensors.")

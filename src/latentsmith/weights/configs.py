@@ -37,6 +37,7 @@ class _Settings(BaseModel):
     sample_size: Size | Annotated[list[Size], Field(min_length=1)] | None = None
     scaling_factor: Positive = 1
     shift_factor: float | None = None
+    batch_norm_eps: float = 0
 
     num_train_timesteps: int = Field(1, gt=0, le=10**5)
     base_shift: float | None = None

@@ -1,6 +1,7 @@
 """Building a network empty, and filling it tensor by tensor. A missing, unknown or misshapen tensor is an error."""
 
 import itertools
+import sys
 import threading
 from collections.abc import Callable
 from copy import deepcopy
@@ -24,19 +25,27 @@ from latentsmith.weights.component import Component
 
 LOADING = threading.Lock()  # Building a network without weights patches how every thread assigns parameters.
 MAX_PARAMETERS = 10_000  # The most in any released network is 1,680.
-KEPT_OUTLINES = 32
+KEPT_OUTLINES, LARGE_VALUES = 32, 2**12
 _OUTLINES: dict[str, nn.Module] = {}
 Network = TypeVar("Network", bound=nn.Module)
 Rename = Callable[[str], str | None]  # From a tensor's name on disk to its name in the network; None leaves it out.
 
 
 class _NoStart(TorchFunctionMode):
-    """Skips giving starting values to tensors that have none, which is most of the time that building takes."""
+    """Skips giving starting values to tensors that have none, which is most of the time that building takes.
+
+    A parameter is allocated before accelerate takes it off the CPU. A large one, which may not fit, is not.
+    """
 
     fillers = frozenset(("kaiming_uniform_", "uniform_", "normal_", "trunc_normal_", "zero_", "fill_", "constant_"))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in self.fillers and (tensor := args[0] if args else kwargs["tensor"]).is_meta:
+            return tensor
+        if (
+            func is torch.empty
+            and (tensor := func(*args, **(kwargs or {}) | {"device": "meta"})).numel() > LARGE_VALUES
+        ):
             return tensor
         return func(*args, **(kwargs or {}))
 
@@ -52,7 +61,8 @@ def build_empty(component: object, build: Callable[[], Network]) -> Network:
     parameters = itertools.count()
     try:
         with LOADING, quietly():
-            bitsandbytes()
+            if "bitsandbytes" not in sys.modules:  # Unless it has been imported, or hidden, diffusers would import it.
+                bitsandbytes()
             with register_module_parameter_registration_hook(count_one), init_empty_weights(False), _NoStart():
                 return build()
     except Exception as error:  # Each library, and each version, has errors of its own for a bad config.
