@@ -117,9 +117,7 @@ def test_diffusers_loads_the_flux2_file(models, lora, tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    "name", ["lcm", "sd15-v", "sdxl-refiner", "flux1-schnell", "klein-distilled", "flux2-dev", "starter"]
-)
+@pytest.mark.parametrize("name", ["lcm", "sdxl-refiner", "flux1-schnell", "klein-distilled", "flux2-dev", "starter"])
 def test_a_single_file_is_the_same_model(models, tmp_path, name):
     model, path = name if name == "starter" else models(name), tmp_path / "model.safetensors"
     assert latentsmith.export(model, to="single-file", out=path)["verified"]

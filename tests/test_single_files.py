@@ -282,8 +282,9 @@ def test_a_vae_file_keeps_the_models_latent_scale(plain, models, tmp_path):
     other, pipeline = models("sdxl", seed=1), stock.load(models("sdxl"))
     pipeline.vae = diffusers.AutoencoderKL.from_pretrained(other / "vae")
     torch.save({"state_dict": ae_tensors(other) | {"loss.logvar": torch.ones(())}}, tmp_path / "vae.pt")
+    expected = stock.draw(pipeline, "a red fox", **QUICK)
     for vae in (tmp_path / "vae.pt", saved(weights(other / "vae"), tmp_path / "vae.safetensors")):
-        assert stock.psnr(ours(models("sdxl"), vae=vae), stock.draw(pipeline, "a red fox")) >= PARITY_DB
+        assert stock.psnr(ours(models("sdxl"), vae=vae, **QUICK), expected) >= PARITY_DB
 
 
 def test_flux2s_vae_with_the_small_decoder(models, tmp_path):

@@ -1,7 +1,6 @@
 """Where files live, and writing them so that a kill leaves the old one or the new one."""
 
 import ctypes
-import errno
 import os
 import re
 import shutil
@@ -13,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
-from filelock import FileLock, Timeout
 from fsspec.implementations.local import LocalFileSystem
 from rich.filesize import decimal
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
+from latentsmith.runtime.locks import locked
 
 PathLike = str | os.PathLike[str]
 
@@ -151,21 +150,20 @@ def _beside(path: Path, state: str) -> Path:
 
 @contextmanager
 def _locked(path: Path, seconds: float) -> Iterator[None]:
-    """The system lets go of the lock however the process ends. A disk that has no locks is used without."""
-    lock = FileLock(file := _beside(path, "lock"), timeout=seconds)
-    try:
-        lock.acquire()
-    except Timeout as error:
-        raise LatentsmithError(f"Another job is writing {path}. Wait for it, or write somewhere else.") from error
-    except OSError as error:
-        if error.errno not in (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS):
-            raise
-    try:
-        yield
-    finally:
-        with suppress(OSError):  # While it is held, so that whoever waits takes a new one. Windows removes it itself.
+    """The lock's file goes while it is held, so that whoever waits takes a new one. Windows allows it only after."""
+    file, busy = _beside(path, "lock"), f"Another job is writing {path}. Wait for it, or write somewhere else."
+
+    def discard() -> None:
+        with suppress(OSError):
             file.unlink()
-        lock.release()
+
+    with ExitStack() as held:
+        if sys.platform == "win32":
+            held.callback(discard)
+        held.enter_context(locked(file, busy, seconds))
+        if sys.platform != "win32":
+            held.callback(discard)
+        yield
 
 
 def _tidy(path: Path) -> None:
