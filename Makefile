@@ -11,7 +11,7 @@ demo: $(READY)
 	$(BIN)/latentsmith demo $$([ -t 0 ] || echo --no-serve)
 
 test: $(READY) browser
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 browser: $(READY)
 	@$(BIN)/python scripts/get_browser.py

@@ -23,6 +23,12 @@ os.environ |= {
 
 
 gc.set_threshold(50_000)
+LONGEST = {"test_starter", "test_scale", "test_many_processes", "test_docs"}
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
 
 
 def pytest_runtest_setup(item):

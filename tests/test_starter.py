@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from support import stock, webgpu
 from support.runs import PARITY_DB, metric, ours
@@ -26,10 +27,18 @@ def some_scenes(subjects, count, keep=lambda scene: True):
     return random.Random(1).sample([scene for scene in every if keep(scene)], count)
 
 
-def judged(model, prompts, **options):
-    return [
-        judge(latentsmith.sample(model, scene.caption, seed=1000 + n, **options)) for n, scene in enumerate(prompts)
-    ]
+def judged(prompts, lora=None):
+    """Drawn by stock diffusers, all in one batch, with the starter's own defaults."""
+    pipeline, defaults = stock.load(STARTER), json.loads((STARTER / "latentsmith.json").read_text())
+    if lora:
+        pipeline.load_lora_weights(lora)
+    drawn = pipeline(
+        [scene.caption for scene in prompts],
+        num_inference_steps=defaults["steps"],
+        guidance_scale=defaults["guidance"],
+        generator=[torch.Generator().manual_seed(1000 + index) for index in range(len(prompts))],
+    )
+    return list(map(judge, drawn.images))
 
 
 def test_the_judge_reads_drawn_scenes_and_nothing_else():
@@ -53,7 +62,7 @@ def test_it_is_a_small_ordinary_diffusers_folder():
 @pytest.mark.parametrize("is_held_out", [False, True])
 def test_it_follows_prompts(is_held_out):
     prompts = some_scenes(scenes.KNOWN_SUBJECTS, 20, lambda scene: scene.is_held_out == is_held_out)
-    assert np.mean([seen == scene for seen, scene in zip(judged("starter", prompts), prompts, strict=True)]) >= 0.9
+    assert np.mean([seen == scene for seen, scene in zip(judged(prompts), prompts, strict=True)]) >= 0.9
 
 
 def test_the_demo_teaches_it_a_cat_and_a_browser_draws_it(cli, tmp_path, monkeypatch):
@@ -81,7 +90,10 @@ def test_the_demo_teaches_it_a_cat_and_a_browser_draws_it(cli, tmp_path, monkeyp
         assert sheet.width > 512
 
     run, prompts = Path(done.json["run"]), some_scenes([scenes.NEW_SUBJECT], 12)
-    cats = [sum(seen.subject == scenes.NEW_SUBJECT for seen in judged(model, prompts)) for model in ("starter", run)]
+    cats = [
+        sum(seen.subject == scenes.NEW_SUBJECT for seen in judged(prompts, lora))
+        for lora in (None, run / "lora.safetensors")
+    ]
     assert cats[0] == 0 and cats[1] >= 10
     first, *_, last = metric(run, "validation_loss").values()  # On pictures that it did not train on.
     assert last < 0.8 * first
