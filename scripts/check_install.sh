@@ -1,0 +1,36 @@
+#!/usr/bin/env bash
+# Installs latentsmith with no extras into a new environment outside the checkout, and runs its demo there.
+#
+#   scripts/check_install.sh wheel   from a wheel, built from the source distribution
+#   scripts/check_install.sh git     from a git+file:// URL, so of what is committed
+set -euo pipefail
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+cd "$work"
+unset PYTHONPATH
+export XDG_CACHE_HOME="$work/cache" HF_HUB_OFFLINE=1
+
+case "${1:-}" in
+  wheel)
+    "$checkout/.venv/bin/python" -m build --outdir dist "$checkout" >/dev/null
+    package=$(echo dist/*.whl)
+    ;;
+  git) package="git+file://$checkout" ;;
+  *) echo "Usage: $0 wheel|git" >&2 && exit 2 ;;
+esac
+"$checkout/.venv/bin/python" -m venv env
+env/bin/python -m pip install --quiet --no-compile --constraint "$checkout/constraints.txt" "$package"
+
+# The demo caches, trains, samples and exports to WebGPU.
+env/bin/latentsmith demo --no-serve --json >demo.json 2> >(tee demo.log >&2)
+env/bin/latentsmith check latentsmith-demo/cats --model starter --report sheet.html
+env/bin/python - <<'PYTHON'
+import json, pathlib, re
+
+summary = json.loads(pathlib.Path("demo.json").read_text())
+assert summary["before"] == 0 and summary["after"] >= 3, summary
+assert all(pathlib.Path(summary["site"], name).exists() for name in ("index.html", "latentsmith.js")), summary
+assert not re.search(r"Warning|Traceback|\[transformers\]", pathlib.Path("demo.log").read_text()), "a library spoke"
+PYTHON
+echo "The $1 installation works."
