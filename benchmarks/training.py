@@ -8,43 +8,25 @@ import json
 import math
 import os
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 from unittest import mock
 
 import torch
+from full_size import KLEIN_4B, OUR_COMMAND, PEAK, diffusers, measure, replace_network, write_klein_4b
+from support import plain, stock
+from support.datasets import write_photos
+from support.runs import metric
 
 import latentsmith
 from latentsmith.runtime.devices import DTYPES
-from latentsmith.runtime.extras import bitsandbytes
-from latentsmith.runtime.tensor_files import Lazy, write_tensors
+from latentsmith.training.metrics import Metrics
+from latentsmith.training.trainer import Trainer
 
-bitsandbytes()
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-import diffusers  # noqa: E402
-import transformers  # noqa: E402
-from support import plain, stock  # noqa: E402
-from support.datasets import write_photos  # noqa: E402
-from support.runs import metric  # noqa: E402
-
-from latentsmith.training.metrics import Metrics  # noqa: E402
-from latentsmith.training.trainer import Trainer  # noqa: E402
-
-KLEIN_4B = {"attention_head_dim": 128, "axes_dims_rope": [32] * 4, "num_attention_heads": 24}
-KLEIN_4B |= {"num_layers": 5, "num_single_layers": 20, "guidance_embeds": False}
-QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "head_dim": 128}
-QWEN3_4B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 151936, "tie_word_embeddings": True}
 LABELS = {True: "checkpointed", False: "not checkpointed"}
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
 QUIET = {"rank": 16, "preview_every": 0, "validate_every": 0, "square": True}
-PEAK = """
-import re
-print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], torch.cuda.max_memory_allocated())
-"""
-OUR_COMMAND = f"import sys, torch\nfrom latentsmith.cli.main import run\nassert not run(sys.argv[1:])\n{PEAK}"
 # Only the transformer, which is the least that a plain script could load, in bfloat16 and checkpointed.
 THEIR_COMMAND = f"""
 import sys, torch
@@ -63,23 +45,6 @@ prediction.float().square().mean().backward()
 optimizer.step()
 {PEAK}
 """
-
-
-def replace_network(folder: Path, build) -> None:
-    """Write a network in bfloat16 without ever holding it. Its matrices are cut from one pool of random numbers."""
-    with torch.device("meta"):
-        network = build()
-    pool = torch.randn(2**24, generator=torch.Generator().manual_seed(0))
-
-    def values(shape: torch.Size) -> torch.Tensor:
-        if len(shape) == 1:
-            return torch.ones(shape)
-        scaled = (pool / math.sqrt(shape[1:].numel())).bfloat16()
-        return scaled.repeat(math.ceil(shape.numel() / len(pool)))[: shape.numel()].view(shape)
-
-    tensors = {k: Lazy(v.shape, torch.bfloat16, lambda v=v: values(v.shape)) for k, v in network.named_parameters()}
-    write_tensors(next(folder.glob("*.safetensors")), tensors)
-    network.save_config(folder) if hasattr(network, "save_config") else network.config.save_pretrained(folder)
 
 
 def speed(folder: Path, options: argparse.Namespace) -> None:
@@ -150,20 +115,13 @@ def race(model: Path, photos: Path, run: Path, recomputes: bool, options: argpar
 
 def memory(folder: Path, options: argparse.Namespace) -> None:
     """The whole command on a released-size klein-4B, with an empty store. It needs 16 GB of disk, and Linux."""
-    model, photos = stock.write("klein", folder / "model"), write_photos(folder / "photos", 1)
-    replace_network(
-        model / "transformer", lambda: diffusers.Flux2Transformer2DModel(**KLEIN_4B, joint_attention_dim=7680)
-    )
-    replace_network(model / "text_encoder", lambda: transformers.Qwen3ForCausalLM(transformers.Qwen3Config(**QWEN3_4B)))
-    diffusers.AutoencoderKLFlux2().save_pretrained(model / "vae")
+    model, photos = write_klein_4b(folder / "model"), write_photos(folder / "photos", 1)
 
     def measured(name: str, *command) -> list[str]:
-        started = time.perf_counter()
-        done = subprocess.run([sys.executable, "-c", *map(str, command)], stdout=subprocess.PIPE, text=True, check=True)
-        resident, on_gpu = map(int, done.stdout.splitlines()[-1].split())
-        peaks = f"{resident * 1024 / 1e9:.2f} GB resident, {on_gpu / 1e9:.2f} GB on the GPU"
-        print(f"{name}: peak {peaks}; {time.perf_counter() - started:.0f} s")
-        return done.stdout.splitlines()
+        done = measure(*command)
+        peaks = f"{done.resident / 1e9:.2f} GB resident, {done.on_gpu / 1e9:.2f} GB on the GPU"
+        print(f"{name}: peak {peaks}; {done.seconds:.0f} s")
+        return done.lines
 
     flags = ["--quantize=int8", "--quantize-text=int8", "--resolution=256", "--steps=2", "--square", "--json"]
     flags += ["--preview-every=0", "--validate-every=0", "--device", options.device, "--dtype", options.dtype]

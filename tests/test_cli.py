@@ -12,34 +12,42 @@ def test_help_imports_no_torch():
     script = """
 import sys
 from latentsmith.cli.main import run
-for command in ("", "cache", "embed", "train", "sample", "demo", "verify", "serve", "store", "store verify"):
+for command in ("", "check", "cache", "embed", "train", "sample", "demo", "verify", "serve", "store", "store verify"):
     assert run([*command.split(), "--help"]) == 0
 assert "torch" not in sys.modules
 """
     assert "--caption-dropout" in subprocess.check_output([sys.executable, "-c", script], text=True)
 
 
-@pytest.mark.parametrize("name", stock.TRAINABLE)
-def test_the_two_commands(photos, models, tmp_path, name):
-    def run(*arguments):
-        command = [sys.executable, "-m", "latentsmith", *arguments, "--json"]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-        return json.loads(done.stdout), done.stderr.splitlines()
-
-    trained, said = run(
-        "train", "./photos", "--model", models(name), "--trigger", "ohwx cat", "--out", "runs/é cat", "--steps", "2"
+def test_the_readmes_job_in_a_fresh_interpreter_with_no_word_from_any_library(photos, models, tmp_path):
+    script = "import json, sys\nfrom latentsmith.cli.main import run\nassert not any(map(run, json.loads(sys.argv[1])))"
+    commands = []
+    for name in stock.TRAINABLE:
+        job, run = ["./photos", "--model", str(models(name)), "--trigger", "ohwx cat", "--steps", "2"], f"runs/é {name}"
+        commands += [
+            ["check", *job, "--json"],
+            ["train", *job, "--out", run, "--preview-steps", "1", "--json"],
+            ["sample", run, "--prompt", "ohwx cat on the moon", "--out", f"{name}.png", "--steps", "2", "--json"],
+        ]
+    done = subprocess.run(
+        [sys.executable, "-c", script, json.dumps(commands)], cwd=tmp_path, capture_output=True, text=True
     )
-    assert (trained["steps"], trained["cache"]["samples"]) == (2, 4)
-    assert all(
-        line.startswith(("Caching", "Encoding", "Memory", "Training")) for line in said
-    )  # No library's warnings.
-    assert {path.name for path in (tmp_path / "runs/é cat").iterdir()} >= {
-        *("lora.safetensors", "config.toml", "metrics.jsonl", "report.html", "previews", "checkpoints")
-    }
-    drawn, said = run("sample", "runs/é cat", "--prompt", "ohwx cat on the moon", "--out", "moon.png", "--steps", "2")
-    assert len(drawn["loras"]) == 1 and all(line.startswith("Sampling") for line in said)
-    with Image.open(tmp_path / "moon.png") as image:
-        assert image.size == (64, 64)
+    assert done.returncode == 0, done.stderr
+    ours = ("Reading", "Caching", "Encoding", "Memory", "Training", "Sampling")
+    assert [line for line in done.stderr.splitlines() if not line.startswith(ours)] == []
+    summaries = map(json.loads, done.stdout.splitlines())
+    for name, checked, trained, drawn in zip(stock.TRAINABLE, summaries, summaries, summaries, strict=True):
+        assert (checked["samples"], trained["steps"], trained["cache"]["samples"], len(drawn["loras"])) == (4, 2, 4, 1)
+        assert {path.name for path in (tmp_path / f"runs/é {name}").iterdir()} >= {
+            *("lora.safetensors", "config.toml", "metrics.jsonl", "report.html", "previews", "checkpoints")
+        }
+        with Image.open(tmp_path / f"{name}.png") as image:
+            assert image.size == (64, 64)
+
+
+def test_the_program_exits_with_the_commands_code():
+    done = subprocess.run([sys.executable, "-m", "latentsmith", "cahce"], capture_output=True, text=True)
+    assert done.returncode == 2 and "Traceback" not in done.stderr
 
 
 def test_cache_and_status(cli, photos, models):
@@ -57,10 +65,14 @@ def test_cache_and_status(cli, photos, models):
     ("line", "words"),
     [
         ("cahce", "cache"),
+        ("check", "SOURCE"),
+        ("check nowhere", "nowhere does not exist"),
+        ("check PHOTOS --report PHOTOS/0.png", ".html"),
+        ("check PHOTOS --model MODEL --resolution 100", "96 or 104"),
         ("cache PHOTOS", "--model"),
         ("cache nowhere --model MODEL", "nowhere does not exist"),
         ("cache PHOTOS --model klien-4b", "Did you mean 'klein-4b'"),
-        ("cache PHOTOS --model PHOTOS/0.png", "holds no weights"),
+        ("cache PHOTOS --model PHOTOS/0.png", "is a picture"),
         ("cache PHOTOS --model MODEL --device cuda:99", "no device"),
         ("cache PHOTOS --model MODEL --store PHOTOS/0.png", "is a file"),
         ("cache PHOTOS --model MODEL --store PHOTOS/0.png/store", "Not a directory"),
@@ -76,7 +88,7 @@ def test_cache_and_status(cli, photos, models):
         ("sample MODEL --prompt x --out x.png --sampler heun", "dpmpp-2m"),
         ("sample MODEL --prompt x --out x.png --guidance nan", "Guidance"),
         ("sample MODEL --prompt x --out x.png --lora none.safetensors:0.5", "no LoRA"),
-        ("sample MODEL --prompt x --out x.png --lora PHOTOS/0.png", "holds no weights"),
+        ("sample MODEL --prompt x --out x.png --lora PHOTOS/0.png", "is a picture"),
         ("sample MODEL --prompt x --out x", ".png"),
         ("sample MODEL --prompt x --out PHOTOS/0.png/x.png", "not a folder"),
         ("store verify --store nowhere", "no store"),

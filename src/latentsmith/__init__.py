@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from latentsmith.precompute.dataset import CachedDataset
     from latentsmith.precompute.embed import embed
     from latentsmith.precompute.embedding_files import read_embeddings
+    from latentsmith.preflight.check import check
     from latentsmith.training.train import train
 
 __version__ = "0.1.0"
@@ -22,6 +23,7 @@ __all__ = [
     "CachedDataset",
     "LatentsmithError",
     "cache",
+    "check",
     "compile",
     "embed",
     "export",
@@ -35,6 +37,7 @@ __all__ = [
 _HOMES = {
     "CachedDataset": "precompute.dataset",
     "cache": "precompute.cache",
+    "check": "preflight.check",
     "compile": "exporters.coreml.compiling",
     "embed": "precompute.embed",
     "export": "exporters.export",

@@ -47,7 +47,7 @@ def train(
     given = settings.model_dump(exclude_unset=True) if settings else {}
     summary = latentsmith.train(config=config, **given | ({"source": source} if source else {}))
     if not int(os.environ.get("RANK", 0)):
-        show(summary, f"Trained {summary['steps']} steps. Wrote {summary['weights']} and {summary['report']}", json)
+        show(summary, f"Trained to step {summary['steps']}. Wrote {summary['weights']} and {summary['report']}", json)
 
 
 def sample(

@@ -8,7 +8,8 @@ from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 from latentsmith import __version__
-from latentsmith.cli import caching, commands, exporting, running, store
+from latentsmith.cli import caching, checking, commands, exporting, running, store
+from latentsmith.data.preparation import complaint
 from latentsmith.errors import LatentsmithError
 from latentsmith.runtime.progress import note
 
@@ -18,13 +19,14 @@ USER_MISTAKE, INTERRUPTED = 2, 130
 def build_app() -> App:
     app = App(
         name="latentsmith",
-        help="Cache, fine-tune and sample diffusion models, from a folder of pictures.",
+        help="Take a diffusion model from a folder of pictures to the device it runs on.",
         version=__version__,
         help_format="plaintext",
         default_parameter=Parameter(negative=()),
         result_action="return_value",
     )
     jobs: list[Callable[..., None]] = [
+        checking.check,
         caching.cache,
         caching.embed,
         commands.train,
@@ -51,12 +53,14 @@ def run(arguments: Sequence[str]) -> int:
         return int(build_app()(list(arguments), exit_on_error=False, print_error=False) or 0)
     except CycloptsError as error:
         faults = error.__cause__.errors() if isinstance(error.__cause__, ValidationError) else []
-        said = " ".join(
-            f"--{str(f['loc'][0]).replace('_', '-')} {f['input']}: {f['msg'].replace('Input', 'it')}." for f in faults
-        )
+        said = " ".join(f"--{str(f['loc'][0]).replace('_', '-')} {f['input']}: {complaint(f)}." for f in faults)
         note(f"Error: {said or error} See --help.")
     except LatentsmithError as error:
         note(f"Error: {error}")
+    except OSError as error:  # Such as a library's, on a full temporary folder.
+        if error.errno is None:
+            raise
+        note(f"Error: {error.strerror}{f': {error.filename}' if error.filename else ''}.")
     except KeyboardInterrupt:
         return INTERRUPTED
     return USER_MISTAKE

@@ -1,6 +1,6 @@
 """One cache job: plan, predict the size, encode the pictures, then encode the captions."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field, replace
@@ -9,7 +9,7 @@ from typing import NamedTuple, Self, TypedDict
 
 from latentsmith.data.dataset import Dataset
 from latentsmith.data.framing import Framing
-from latentsmith.data.records import Damaged
+from latentsmith.data.records import Damaged, Skipped
 from latentsmith.errors import LatentsmithError, some
 from latentsmith.families.base import Family
 from latentsmith.precompute.captions import CaptionReader
@@ -18,7 +18,7 @@ from latentsmith.precompute.filling import check_arrived, check_room, fill
 from latentsmith.precompute.manifest import Caption, Manifest, rows_of
 from latentsmith.precompute.plan import Plan
 from latentsmith.precompute.scanning import text_key
-from latentsmith.precompute.work import SHARED_ROWS, CaptionWork, PictureWork, Wanted
+from latentsmith.precompute.work import SHARED_ROWS, CaptionWork, PictureWork, Wanted, Work
 from latentsmith.runtime.devices import Placement
 from latentsmith.runtime.files import absolute
 from latentsmith.runtime.progress import note, progress_bar
@@ -64,6 +64,19 @@ class Subset(NamedTuple):
         return cls(dataset, Framing.of(dataset.preparation, side, family.size_multiple, family.takes_references))
 
 
+def full_name(subsets: Sequence[Subset], number: int, name: str) -> str:
+    """A sample's name, after that of its dataset if there are several."""
+    return f"{subsets[number].dataset.source}/{name}" if len(subsets) > 1 else name
+
+
+def all_skipped(subsets: Sequence[Subset], plan: Plan) -> list[Skipped]:
+    return [
+        replace(item, name=full_name(subsets, number, item.name))
+        for number in range(len(subsets))
+        for item in plan.skipped(number)
+    ]
+
+
 @dataclass
 class CacheJob:
     """Entering it reads the datasets and plans. Then `run` encodes what the store lacks.
@@ -91,12 +104,11 @@ class CacheJob:
         self.captions = CaptionWork(*shared, self.family.text, wishes)
         self._extras = {text_key(prompt): prompt for prompt in ("", *self.prompts)}
         with ExitStack() as opened:
-            self.plan = opened.enter_context(closing(Plan()))
-            for number, subset in enumerate(self.subsets):
-                self._scan(number, subset)
+            self.plan = self._read_datasets(opened)
             self._refuse_if_empty()
             self._check_companions()
-            self.latents = opened.enter_context(closing(Index(self.pictures.shelf)))
+            self.latents = opened.enter_context(closing(self._index(self.pictures)))
+            self.plan.want("latents", self.latents)
             if self.with_text:  # Otherwise the text encoder's files are not even looked at.
                 self._open_text(opened)
                 if self.text_wishes.quantize is None and any(self._missing_captions()) and self._quantize_to_fit():
@@ -107,20 +119,26 @@ class CacheJob:
     def __exit__(self, *_: object) -> None:
         self._open.close()
 
-    def _scan(self, number: int, subset: Subset) -> None:
-        with subset.dataset.reading(), progress_bar("Reading the dataset") as bar:
-            for found in self.executor.scan(self.plan.shares(number, subset.dataset.units(*self.part), subset.framing)):
-                self.plan.add(found)
-                bar.advance()
+    def _read_datasets(self, opened: ExitStack) -> Plan:
+        plan = opened.enter_context(closing(Plan()))
+        for number, (dataset, framing) in enumerate(self.subsets):
+            with dataset.reading(), progress_bar("Reading the dataset") as bar:
+                for found in self.executor.scan(plan.shares(number, dataset.units(*self.part), framing)):
+                    plan.add(found)
+                    bar.advance()
+        return plan
+
+    def _index(self, work: Work) -> Index:
+        return Index(work.shelf)
 
     def _open_text(self, opened: ExitStack) -> None:
-        self.text = opened.enter_context(closing(Index(self.captions.shelf)))
+        self.text = opened.enter_context(closing(self._index(self.captions)))
         self.plan.want("text", self.text)
 
     def _quantize_to_fit(self) -> bool:
         """Judged by the whole machine and not by what is free today, so that the next job finds these entries."""
         for device in self.executor.devices[:1]:
-            bulk = Bulk.of(self.family.text.empty_networks().values())
+            bulk = Bulk.of(self.family.text.outlines().values())
             room = measure_room(device, self.text_wishes.memory, len(self.executor.devices), idle=True)
             chosen = fit(bulk, Placement(device, self.executor.dtype), self.text_wishes, room, EXACT)
             self.captions = replace(self.captions, wishes=replace(self.text_wishes, quantize=chosen.quantize))
@@ -132,23 +150,42 @@ class CacheJob:
         `reserved` bytes of the store's disk are needed afterwards, and `advice` is offered if only the text does not
         fit.
         """
-        self.plan.want("latents", self.latents)
-        latents = sum(self.pictures.stored_bytes(picture) for *_, picture in self.plan.missing("latents"))
-        uses, text = {self.latents.shelf.address: self.plan.keys("latents")}, 0
+        latents, text = self.bytes_to_write()
+        if text:  # Now, and not after all the pictures.
+            self.family.text.check_weights()
+        uses = {self.latents.shelf.address: self.plan.keys("latents")}
         if self.with_text:
             uses[self.text.shelf.address] = chain(self.plan.keys("text"), self._extras, [SHARED_ROWS])
-            count = sum(1 for _ in self._missing_captions())
-            text = self.captions.stored_bytes((caption for _, caption in self._missing_captions()), count)
         check_room(self.store, latents, text, advice, reserved)
         dataset, framing = self.subsets[0]
-        settings = [dataset.preparation.model_dump(exclude={"resolution"}), asdict(framing), self.part, list(uses)]
+        settings = [
+            dataset.preparation.model_dump(exclude={"resolution"}, exclude_defaults=True),
+            asdict(framing),
+            self.part,
+            list(uses),
+        ]
         record_use(self.store, user or User("dataset", absolute(dataset.source), settings), uses)
+        # Only now are the entries safe from `store gc`, which may have removed some since they were looked up.
+        for kind, index in ({"latents": self.latents} | ({"text": self.text} if self.with_text else {})).items():
+            if index.refresh():
+                self.plan.want(kind, index)
 
         with dataset.reading():
             self._encode_pictures()
         if self.with_text:
             self._encode_captions()
         return self._summary(latents + text)
+
+    def bytes_to_write(self) -> tuple[int, int]:
+        """Of latents, and of text."""
+        latents = sum(self.pictures.stored_bytes(picture) for *_, picture in self.plan.missing("latents"))
+        if not self.with_text:
+            return latents, 0
+        count = sum(1 for _ in self._missing_captions())
+        text = self.captions.stored_bytes((caption for _, caption in self._missing_captions()), count)
+        if SHARED_ROWS not in self.text:
+            text += self.family.text.shared_values() * self.executor.dtype.itemsize
+        return latents, text
 
     def manifest(self) -> Manifest:
         rows = (rows_of(*numbered, self.latents.__getitem__, self.caption) for numbered in self.plan.samples())
@@ -223,13 +260,12 @@ class CacheJob:
         latents, text = (
             Counts(encoded=self.plan.count(k, True), reused=self.plan.count(k, False)) for k in ("latents", "text")
         )
-        skipped = [
-            replace(item, name=f"{dataset.source}/{item.name}") if len(self.subsets) > 1 else item
-            for number, (dataset, _) in enumerate(self.subsets)
-            for item in self.plan.skipped(number)
-        ]
+        skipped = all_skipped(self.subsets, self.plan)
+        by_reason = defaultdict(list)
         for item in skipped:
-            note(f"Skipped {item.name}: {item.reason}")
+            by_reason[item.reason].append(item.name)
+        for reason, names in by_reason.items():
+            note(f"Skipped {', '.join(names)}: {reason}")
         return CacheSummary(
             input=self.plan.records,
             samples=len(self.plan),

@@ -55,6 +55,15 @@ class Found(NamedTuple):
     record: Planned | Skipped
 
 
+class Identified(NamedTuple):
+    """One of a sample's files."""
+
+    slot: int
+    label: str
+    digest: str
+    size: tuple[int, int]
+
+
 class _File(NamedTuple):
     slot: int
     label: str
@@ -107,7 +116,8 @@ def scan(shares: Iterable[Share]) -> Iterator[Found]:
                 continue
             for file in files if is_new else ():
                 memo.remember(*file.version, file.facts)
-            yield Found(share.number, position, _plan(record, files, share.framing))
+            known = [Identified(file.slot, file.label, file.facts[0], tuple(file.facts[1:])) for file in files]
+            yield Found(share.number, position, plan_sample(record, known, share.framing))
 
 
 def _identify(probe: _Probe) -> _Probe:
@@ -121,16 +131,15 @@ def _identify(probe: _Probe) -> _Probe:
     return probe._replace(files=files)
 
 
-def _plan(sample: Sample, files: list[_File], framing: Framing) -> Planned | Skipped:
+def plan_sample(sample: Sample, files: list[Identified], framing: Framing) -> Planned | Skipped:
     target, *references = (file for file in files if file.slot != MASK)
     for file in references:
         try:
-            check_reference(file.facts[1:])
+            check_reference(file.size)
         except UnusableError as error:
             return Skipped(sample.name, f"{file.label}{error}")
-    _, width, height = target.facts
     sizes = [
-        [[Picture(file.slot, file.label, file.facts[0], crops[max(file.slot, 0)]) for file in files] for crops in ways]
-        for ways in framing.crops((width, height), [file.facts[1:] for file in references])
+        [[Picture(file.slot, file.label, file.digest, crops[max(file.slot, 0)]) for file in files] for crops in ways]
+        for ways in framing.crops(target.size, [file.size for file in references])
     ]
-    return Planned(sample.name, (sample.caption, *sample.variants), sample.repeats, width, height, sizes)
+    return Planned(sample.name, (sample.caption, *sample.variants), sample.repeats, *target.size, sizes)

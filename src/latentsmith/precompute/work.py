@@ -83,9 +83,11 @@ class Work(ABC):
     def shelf(self) -> Shelf:
         return self.find_shelf()
 
+    def batch_on(self, device: torch.device) -> int:
+        return self.batch_size or (self._cpu_batch() if device.type == "cpu" else self._gpu_batch())
+
     def encoder(self, device: torch.device) -> BatchEncoder:
-        size = self.batch_size or (self._cpu_batch() if device.type == "cpu" else self._gpu_batch())
-        return BatchEncoder(self._load, Placement(device, self.dtype), size)
+        return BatchEncoder(self._load, Placement(device, self.dtype), self.batch_on(device))
 
     def run(self, encoders: Sequence[BatchEncoder], tasks: Iterable[Task], tag: str = "") -> Iterator[Outcome]:
         """Encode and store every wanted entry. All encoders draw on one stream, so one tar keeps them all busy."""
@@ -109,10 +111,16 @@ class PictureWork(Work):
     def recipe(self) -> dict[str, Any]:
         return self.autoencoder.recipe() | {"preprocessing": images.VERSION}
 
-    def stored_bytes(self, picture: Picture) -> int:
+    def tensors(self, picture: Picture) -> dict[str, tuple[list[int], torch.dtype]]:
+        """The shape and dtype of each that is stored."""
         vae = self.autoencoder
-        per_cell = 1 if picture.slot == MASK else vae.channels * (2 if vae.sampled else 1) * self.dtype.itemsize
-        return math.prod(picture.crop.size) // vae.reduction**2 * per_cell
+        cells = [side // vae.reduction for side in reversed(picture.crop.size)]
+        if picture.slot == MASK:
+            return {"mask": (cells, torch.uint8)}
+        return dict.fromkeys(("mean", "std") if vae.sampled else ("mean",), ([vae.channels, *cells], self.dtype))
+
+    def stored_bytes(self, picture: Picture) -> int:
+        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.tensors(picture).values())
 
     def _gpu_batch(self) -> int:
         return min(max(BATCH_PIXELS // self.resolution**2, 1), MAX_PICTURES)
@@ -166,10 +174,11 @@ class CaptionWork(Work):
         return self.text.recipe() | ({} if self.wishes.quantize == "none" else {"quantize": self.wishes.quantize})
 
     def stored_bytes(self, captions: Iterable[str], count: int) -> int:
-        """For `count` captions, judging by the first thousand."""
-        return (
-            round(count * self.text.stored_values(list(islice(captions, 1000)))) * self.dtype.itemsize if count else 0
-        )
+        """For `count` captions, judging by a thousand or so from all through them."""
+        if not count:
+            return 0
+        values = self.text.stored_values(list(islice(captions, 0, None, max(count // 1000, 1))))
+        return round(count * values) * self.dtype.itemsize
 
     def tasks(self, wanted: Iterable[Wanted], held: Any) -> Iterator[Task]:
         if self.text.shares_rows and SHARED_ROWS not in held:
@@ -187,7 +196,7 @@ class CaptionWork(Work):
 
     def _load(self, placement: Placement) -> Encode:
         if all(tower.can_be_compact for tower in self.text.towers):
-            placement = place("text encoder", self.text.empty_networks().values(), placement, self.wishes, EXACT)
+            placement = place("text encoder", self.text.outlines().values(), placement, self.wishes, EXACT)
         encoder = self.text.load(placement)
         return lambda captions: [encoder.shared_rows()] if captions == [None] else encoder.encode_for_store(captions)
 

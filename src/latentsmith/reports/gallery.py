@@ -3,7 +3,7 @@
 import base64
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -56,6 +56,12 @@ def data_uri(image: Image.Image, side: int) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(stream.getvalue()).decode()}"
 
 
+def uri_bytes(size: tuple[int, int], side: int) -> float:
+    """About how long `data_uri` is for a photograph."""
+    scale = min(side / max(size), 1)
+    return math.prod(size) * scale**2 * (2.3 if max(size) * scale <= LOSSLESS_SIDE else 0.4)
+
+
 def gather_gallery(
     subsets: Sequence[tuple[Dataset, Framing]], manifest: Any, repeats: Any, skipped: Sequence[Mapping[str, Any]]
 ) -> Gallery:
@@ -67,10 +73,14 @@ def gather_gallery(
         first, total = rows[: math.ceil(MAX_PICTURES / len(subsets))], total + len(rows)
         shown = dict(zip(manifest["name"].take(first).to_pylist(), repeats[first].tolist(), strict=True))
         samples = (replace(sample, repeats=shown[sample.name]) for sample in dataset.scan() if sample.name in shown)
-        cards += filter(None, map_ahead(partial(_card, framing), islice(samples, len(first))))
+        cards += cards_of(islice(samples, len(first)), framing)
     counts = manifest.select(["width", "height"]).group_by(["width", "height"]).aggregate([([], "count_all")])
     sizes = sorted(((row["width"], row["height"]), row["count_all"]) for row in counts.to_pylist())
     return Gallery(cards, total, sizes, skipped)
+
+
+def cards_of(samples: Iterable[Sample], framing: Framing) -> Iterator[Card]:
+    return filter(None, map_ahead(partial(_card, framing), samples))
 
 
 def _card(framing: Framing, sample: Sample) -> Card | None:

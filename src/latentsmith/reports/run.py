@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from PIL import Image
 
 from latentsmith.reports.charts import line_chart
 from latentsmith.reports.gallery import Gallery, data_uri
+from latentsmith.reports.pages import template
 from latentsmith.runtime.files import write_atomically
 
 PREVIEW_SIDE = 384
@@ -20,9 +20,7 @@ class RunReport:
     def __init__(self, path: Path, settings: Mapping[str, Any], prompts: Sequence[str], gallery: Gallery) -> None:
         self._path, self._settings, self._prompts, self._gallery = path, settings, prompts, gallery
         self._uris: dict[Path, str] = {}
-        loader = jinja2.PackageLoader("latentsmith.reports", "")
-        pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-        self._template = pages.get_template("run.html")
+        self._template = template("run.html")
 
     def write(
         self,

@@ -1,5 +1,6 @@
-"""What a training pass keeps for its backward pass, counted by running the network on tensors with no data."""
+"""The memory that a pass takes, counted by running the network on tensors with no data."""
 
+import weakref
 from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -81,6 +82,29 @@ def count_activations(denoiser: Denoiser, latents: torch.Tensor, conditioning: C
     with torch.autograd.graph.saved_tensors_hooks(keep, _never), _WithFusedAttention():
         denoiser(latents, torch.empty(len(latents), device="meta"), conditioning)
     return Activations({path: kept[path] for path in inputs}, inputs, kept[""])
+
+
+class _Counting(_WithFusedAttention):
+    def __init__(self) -> None:
+        super().__init__()
+        self.alive: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self.peak = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, torch.Tensor):
+            self.alive.add(result.untyped_storage())
+            # A convolution's library copies its input into a layout of its own.
+            copy = args[0].nbytes if func is functional.conv2d else 0
+            self.peak = max(self.peak, copy + sum(storage.nbytes() for storage in self.alive))
+        return result
+
+
+def forward_peak(run: Callable[[], object]) -> int:
+    """The most bytes that a pass without gradients holds at once, weights aside. Everything is on the meta device."""
+    with torch.no_grad(), _Counting() as counting:
+        run()
+    return int(counting.peak)
 
 
 def _never(_: None) -> torch.Tensor:

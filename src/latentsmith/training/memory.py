@@ -3,16 +3,17 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from rich.filesize import decimal
 from torch import nn
 
 from latentsmith.families.base import Family, with_references
-from latentsmith.precompute.manifest import Manifest
 from latentsmith.runtime.devices import Placement
 from latentsmith.training.activations import Activations, count_activations
+from latentsmith.training.batches import Order
 from latentsmith.training.optimizers import STATE_BYTES
 from latentsmith.training.settings import TrainSettings
 from latentsmith.training.team import Team
@@ -22,15 +23,39 @@ FLOAT = torch.float32.itemsize
 AUTOCAST_GROWTH = 1.26  # CUDA's autocast keeps the tensors around norms in float32. SDXL's grow the most.
 
 
+class Load(NamedTuple):
+    """A batch: how many samples, and the latent shapes of the target and then of each reference."""
+
+    samples: int
+    shapes: list[tuple[int, ...]]
+
+    @classmethod
+    def heaviest(cls, order: Order, settings: TrainSettings) -> "Load":
+        """Only samples of one shape share a batch, so a small dataset may fill none."""
+        manifest = order.manifest
+        _, first, group = np.unique(manifest.column("shapes"), return_index=True, return_inverse=True)
+        samples = np.minimum(np.bincount(group, order.repeats), settings.batch_size)
+        if any(each.is_regularisation for each in settings.all_datasets()):  # The fewer are repeated to match.
+            samples[:] = settings.batch_size
+        chosen = (samples * manifest.column("pixels")[first]).argmax()
+        view = manifest[int(first[chosen])].views[0]
+        return cls(int(samples[chosen]), [tuple(e.parts[0].shape) for e in (view.latents, *view.references)])
+
+
 @dataclass(frozen=True)
 class MemoryPlan:
-    """`text` is set if the text encoder stays loaded. `needed` and `room` are bytes on the device."""
+    """`text` is set if the text encoder stays loaded.
+
+    `needed` and `room` are bytes on the device, and `held` is the part that is still needed between steps.
+    """
 
     denoiser: Placement
     text: Placement | None
     recomputed: list[str]
     blocks: int
     needed: float
+    held: float
+    on_host: float  # Offloaded, if the device has memory of its own.
     room: float
     is_roomy: bool  # Whether there is memory to waste.
 
@@ -64,12 +89,12 @@ def plan_memory(
     settings: TrainSettings,
     placement: Placement,
     ranks: Mapping[str, int],
-    manifest: Manifest,
+    load: Load,
     team: Team,
 ) -> MemoryPlan:
     """Recomputing costs only time, so it is used to the full before anything is quantized or offloaded."""
     network, whole = family.empty_denoiser(), measure_room(placement.device, settings.memory, team.local_size)
-    bulk, activations = Bulk.of([network]), _activations(family, network, settings, placement, ranks, manifest)
+    bulk, activations = Bulk.of([network]), _activations(family, network, settings, placement, ranks, load)
     if settings.autocasts and placement.device.type == "cuda":
         activations = activations.scaled(AUTOCAST_GROWTH)
     trained_bytes = FLOAT * (2 + bool(settings.ema)) + STATE_BYTES[settings.optimizer]  # With gradients and moments.
@@ -88,19 +113,22 @@ def plan_memory(
     if settings.no_text:  # It gets what is left by the denoiser, as that would be held alone.
         alone = fit(bulk, placement, wishes, room.less(activations.peak(most)), FAST, each_weight)
         spare = room.less(*bulk.needs(alone, each_weight)).less(activations.peak(most))
-        encoders = Bulk.of(family.text.empty_networks().values())
+        encoders = Bulk.of(family.text.outlines().values())
         text = fit(encoders, placement, Wishes(settings.quantize_text, settings.offload_text), spare, EXACT)
         room = room.less(*encoders.needs(text))
     denoiser = fit(bulk, placement, wishes, room.less(activations.peak(most)), FAST, each_weight)
     room = room.less(*bulk.needs(denoiser, each_weight))
     recomputed = activations.to_recompute(room.spent) if settings.gradient_checkpointing is None else most
-    needed = whole.device - room.device + activations.peak(recomputed)
+    held = whole.device - room.device
+    needed = held + activations.peak(recomputed)
     return MemoryPlan(
         replace(denoiser, trained=settings.full),
         text,
         recomputed,
         len(activations.kept),
         needed,
+        held,
+        whole.host - room.host,
         whole.device,
         needed < whole.spent / 2,
     )
@@ -117,20 +145,19 @@ def _activations(
     settings: TrainSettings,
     placement: Placement,
     ranks: Mapping[str, int],
-    manifest: Manifest,
+    load: Load,
 ) -> Activations:
-    """For a full batch of the largest sample."""
     nn.Module.to(network, "meta", placement.dtype).requires_grad_(settings.full)
     for path in ranks:
         network.get_parameter(f"{path}.weight").requires_grad_()
     family.speed_up_training(network)
-    row = manifest[int(manifest.column("pixels").argmax())]
-    latents, *references = (torch.empty(e.parts[0].shape) for e in (row.views[0].latents, *row.views[0].references))
+    latents, *references = (torch.empty(shape, device="meta") for shape in load.shapes)
+    height, width = (side * family.autoencoder.reduction for side in latents.shape[1:])
     text = {name: torch.empty(shape, device="meta") for name, shape in family.text.shapes.items()}
-    sample = with_references(text | family.settings_conditioning((row.width, row.height), 1.0, False), references)
+    sample = with_references(text | family.settings_conditioning((width, height), 1.0, False), references)
 
     def batched(tensor: torch.Tensor) -> torch.Tensor:
-        return torch.empty(settings.batch_size, *tensor.shape, device="meta")
+        return torch.empty(load.samples, *tensor.shape, device="meta")
 
     return count_activations(
         family.denoiser_class(network), batched(latents), {k: batched(v) for k, v in sample.items()}

@@ -21,7 +21,7 @@ from latentsmith.store.uses import User
 from latentsmith.training import resuming
 from latentsmith.training.batches import Order
 from latentsmith.training.checkpoints import Checkpoint, latest_checkpoint
-from latentsmith.training.memory import MemoryPlan, plan_memory
+from latentsmith.training.memory import Load, MemoryPlan, plan_memory
 from latentsmith.training.metrics import forget_after
 from latentsmith.training.previews import Preview, Wanted, forget_previews_after
 from latentsmith.training.resolving import check_together
@@ -83,9 +83,10 @@ def prepare(folder: RunFolder, settings: TrainSettings, family: Family, placemen
         check_together(settings, family, placement)  # Again, with the quantization that the run chose.
     else:
         resuming.refuse_to_overwrite(folder)
+    family.check_denoiser()  # Now, and not after hours of caching.
     targets = Targets(checkpoint.ranks, {}) if checkpoint else choose_targets(family, settings)
     subsets, wanted = [Subset.of(dataset, family) for dataset in open_datasets(settings)], Wanted(family, settings)
-    with _cache_job(subsets, family, settings, placement, team, wanted.prompts) as job:
+    with cache_job(subsets, family, settings, placement, team, wanted.prompts) as job:
         job.refuse_damage()
         inputs = {
             "denoiser": content_key(family.denoiser_files.identity()),
@@ -105,7 +106,7 @@ def prepare(folder: RunFolder, settings: TrainSettings, family: Family, placemen
         latents, text, empty = job.latents.shelf, job.caption_reader() if job.with_text else None, job.caption("")
     gallery = gather_gallery(subsets, manifest.table, order.repeats, cached["skipped"])
     release_memory()
-    plan = plan_memory(family, settings, placement, targets.ranks, manifest, team)
+    plan = plan_memory(family, settings, placement, targets.ranks, Load.heaviest(order, settings), team)
     quantized = {"quantize": plan.denoiser.quantize, "quantize_text": (plan.text or job.captions.wishes).quantize}
     settings, resumed = settings.model_copy(update=quantized), checkpoint.step if checkpoint else None
     inputs |= {"dataset": order.fingerprint, "batch size": str(batch_size)}
@@ -117,7 +118,7 @@ def prepare(folder: RunFolder, settings: TrainSettings, family: Family, placemen
     )
 
 
-def _cache_job(
+def cache_job(
     subsets: list[Subset], family: Family, settings: TrainSettings, placement: Placement, team: Team, prompts: list[str]
 ) -> CacheJob:
     """The other processes only wait meanwhile, so it uses their GPUs too."""

@@ -1,0 +1,1 @@
+"""What training would find, write and need, told without loading any weights."""

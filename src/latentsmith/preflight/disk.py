@@ -1,0 +1,57 @@
+"""What training would download and write, and whether each disk has the room."""
+
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from rich.filesize import decimal
+
+from latentsmith.errors import LatentsmithError
+from latentsmith.precompute.job import CacheJob
+from latentsmith.preflight.summary import Disk
+from latentsmith.runtime.files import nearest_folder
+
+SHELF_BYTES = 4500  # A recipe, and a commit's footer.
+TENSOR_BYTES = 150  # In its shard's header, and in its commit.
+KEY_BYTES = 33  # In the record of what a run uses.
+
+
+class Need(NamedTuple):
+    what: str
+    place: Path
+    size: int
+    advice: str
+
+
+def predict_disk(job: CacheJob, run: int) -> Disk:
+    latents, text = job.bytes_to_write()
+    keys = sum(job.plan.count(kind, is_missing) for kind in ("latents", "text") for is_missing in (True, False))
+    tensors = job.plan.count("latents", True) * (1 + job.family.autoencoder.sampled)
+    tensors += job.plan.count("text", True) * len(job.family.text.shapes)
+    store = latents + text + SHELF_BYTES * (bool(latents) + bool(text)) + TENSOR_BYTES * tensors + KEY_BYTES * keys
+    return Disk(total=store + run, store=store, latents=latents, text=text, run=run)
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def shortfalls(needs: Sequence[Need]) -> Iterator[str]:
+    """Needs that share a disk are added up."""
+    by_disk: dict[int, list[tuple[Need, Path]]] = defaultdict(list)
+    for need in filter(lambda need: need.size, needs):
+        try:
+            folder = nearest_folder(need.place / "file")
+        except LatentsmithError:
+            yield f"{need.place} cannot be written to. {need.advice}"
+        else:
+            by_disk[os.stat(folder).st_dev].append((need, folder))
+    for sharing in by_disk.values():
+        total, free = sum(need.size for need, _ in sharing), shutil.disk_usage(sharing[0][1]).free
+        if total > free:
+            largest = max((need for need, _ in sharing), key=lambda need: need.size)
+            parts = " and ".join(f"{decimal(need.size)} for {need.what}" for need, _ in sharing)
+            yield f"The disk of {largest.place} has {decimal(free)} free, and needs {parts}. {largest.advice}"

@@ -1,0 +1,58 @@
+"""A cache job that only plans."""
+
+import math
+from contextlib import ExitStack
+from dataclasses import fields
+from itertools import chain
+
+from latentsmith.precompute.job import CacheJob
+from latentsmith.precompute.manifest import Caption, Manifest, rows_of
+from latentsmith.precompute.plan import Plan
+from latentsmith.precompute.scanning import Planned, text_key
+from latentsmith.precompute.work import Work
+from latentsmith.runtime.devices import dtype_name
+from latentsmith.store.entries import Entry, Part
+from latentsmith.store.index import Index
+from latentsmith.store.shelf import Shelf
+
+SHARD = "0" * 32
+
+
+class DryJob(CacheJob):
+    """Like `job`, with a plan that has been filled already. It must not be run."""
+
+    def __init__(self, job: CacheJob, plan: Plan, has_sound_weights: bool) -> None:
+        super().__init__(*(getattr(job, field.name) for field in fields(job)))
+        self._filled, self._has_sound_weights = plan, has_sound_weights
+
+    def _read_datasets(self, opened: ExitStack) -> Plan:
+        return self._filled
+
+    def _index(self, work: Work) -> Index:
+        """Finding a shelf means hashing the weights. That is not worth a download, nor is it if the store has none."""
+        part = self.family.autoencoder if work is self.pictures else self.family.text
+        if self._has_sound_weights and part.knows_recipe and self.store.list(f"{self.store.root}/{work.kind}"):
+            return super()._index(work)
+        return Index(Shelf(self.store, work.kind, "none", {}))
+
+    def manifest(self) -> Manifest:
+        """Its entries have the right shapes, and lead nowhere."""
+        rows = (rows_of(number, s, self._entries(s).__getitem__, self.caption) for number, s in self.plan.samples())
+        return Manifest.from_rows(chain.from_iterable(rows))
+
+    def _entries(self, sample: Planned) -> dict[str, Entry]:
+        pictures = {picture.key: picture for ways in sample.sizes for way in ways for picture in way}
+        return {
+            key: Entry(
+                key,
+                SHARD,
+                [
+                    Part(name, 0, math.prod(shape) * dtype.itemsize, shape, dtype_name(dtype), key[:16])
+                    for name, (shape, dtype) in self.pictures.tensors(picture).items()
+                ],
+            )
+            for key, picture in pictures.items()
+        }
+
+    def caption(self, text: str) -> Caption:
+        return Caption(text, Entry(text_key(text), SHARD, []) if self.with_text else None)

@@ -1,0 +1,162 @@
+"""The most memory that each stage of `train` would take, and settings under which all of them fit."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import psutil
+import torch
+from torch import nn
+
+from latentsmith.families.base import Family
+from latentsmith.precompute.job import CacheJob
+from latentsmith.preflight.summary import Memory
+from latentsmith.runtime.devices import DTYPES, Placement, dtype_name
+from latentsmith.sampling.generate import FALLBACK_TILE
+from latentsmith.training.activations import forward_peak
+from latentsmith.training.memory import Load, MemoryPlan, plan_memory
+from latentsmith.training.settings import TrainSettings
+from latentsmith.training.team import Team
+from latentsmith.weights.fitting import EXACT, Bulk, Wishes, fit, measure_room
+
+TEXT_WORKING = 12  # Times the result. A language model keeps the output of every layer, and three are joined.
+ROOMY_GROWTH = 1.5  # Of activations on a CPU, when freed memory is kept for reuse.
+RESOLUTIONS = (1024, 768, 512, 384, 256)
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """`previews` are sizes in pixels. `encodes` has the kinds of entry that the store lacks."""
+
+    family: Family
+    job: CacheJob
+    settings: TrainSettings
+    device: torch.device
+    ranks: Mapping[str, int]
+    load: Load
+    previews: Sequence[tuple[int, int]]
+    encodes: frozenset[str]
+
+    @property
+    def placement(self) -> Placement:
+        return Placement(self.device, DTYPES[self.settings.dtype or "float32"])
+
+    @cached_property
+    def plan(self) -> MemoryPlan:
+        return plan_memory(self.family, self.settings, self.placement, self.ranks, self.load, Team(self.device))
+
+    @cached_property
+    def text(self) -> tuple[Placement, float, float]:
+        """How the text encoder is held while it fills the store, and its bytes on the device and on the host."""
+        settings, bulk = self.settings, Bulk.of(self.family.text.outlines().values())
+        wishes, room = Wishes(settings.quantize_text, settings.offload_text), measure_room(self.device, settings.memory)
+        if wishes.quantize is None:  # As a cache job does, it goes by the whole machine.
+            idle = measure_room(self.device, settings.memory, idle=True)
+            wishes = replace(wishes, quantize=fit(bulk, self.placement, wishes, idle, EXACT).quantize)
+        chosen = fit(bulk, self.placement, wishes, room, EXACT)
+        values = self.job.captions.batch_on(self.device) * sum(map(math.prod, self.family.text.shapes.values()))
+        device, host = bulk.needs(chosen)
+        return chosen, device + TEXT_WORKING * values * chosen.dtype.itemsize, host
+
+    @cached_property
+    def stages(self) -> dict[str, float]:
+        plan, reduction, stages = self.plan, self.family.autoencoder.reduction, {}
+        if "latents" in self.encodes:
+            _, height, width = max(self.load.shapes, key=math.prod)
+            stages["pictures"] = self._vae("encoder", (width * reduction, height * reduction))
+        if "text" in self.encodes:
+            stages["captions"] = self.text[1]
+        growth = ROOMY_GROWTH if plan.is_roomy and self.device.type == "cpu" else 1
+        stages["training"] = plan.held + growth * (plan.needed - plan.held)
+        if self.previews:
+            stages["previews"] = plan.held + self._vae("decoder", max(self.previews, key=math.prod))
+        return stages
+
+    @property
+    def fits(self) -> bool:
+        host = measure_room(self.device).host
+        return max(self.stages.values()) <= self.plan.room and self._offloaded <= host
+
+    @property
+    def _offloaded(self) -> float:
+        return max(self.plan.on_host, self.text[2] if "text" in self.encodes else 0)
+
+    def _vae(self, half: str, size: tuple[int, int]) -> float:
+        """For one picture. A batch of several is halved until it fits."""
+        vae, dtype = self.family.autoencoder, self.placement.dtype
+        network = nn.Module.to(vae.empty().get_submodule(half), "meta", dtype)
+        width, height = (min(side, self.settings.vae_tile or side) for side in size)
+        cell = vae.reduction // vae.patch
+        shape = (
+            (3, height, width) if half == "encoder" else (vae.channels // vae.patch**2, height // cell, width // cell)
+        )
+        weights = sum(parameter.nbytes for parameter in network.parameters())
+        return weights + forward_peak(lambda: network(torch.empty(1, *shape, device="meta", dtype=dtype)))
+
+    def summary(self) -> Memory:
+        # The room was measured with Python and its libraries already in memory.
+        own = psutil.Process().memory_info().rss if self.device.type != "cuda" else 0
+        stages = {name: round(own + size) for name, size in self.stages.items()}
+        text = self.plan.text or (self.text[0] if "text" in self.encodes else None)
+        settings = {"dtype": dtype_name(self.placement.dtype)} | self.plan.summary()
+        del settings["predicted_bytes"]
+        return Memory(
+            device=str(self.device),
+            peak=max(stages.values()),
+            room=round(own + self.plan.room),
+            fits=self.fits,
+            stages=stages,
+            offloaded=round(self._offloaded),
+            settings=settings | ({"quantize_text": text.quantize, "offload_text": text.offload} if text else {}),
+            suggested={} if self.fits else self._suggest(),
+        )
+
+    def _suggest(self) -> dict[str, Any]:
+        """Give way until it fits, and then take back each change that turns out not to be needed."""
+        changes: list[dict[str, Any]] = []
+        for change in self._concessions():
+            changes = [each for each in changes if each.keys() != change.keys()] + [change]
+            if self._changed(changes).fits:
+                break
+        else:
+            return {}
+        for change in changes[-2::-1]:
+            if self._changed(fewer := [each for each in changes if each is not change]).fits:
+                changes = fewer
+        chosen = self._changed(changes)
+        freed = {"gradient_checkpointing": True} | chosen.plan.summary()
+        freed |= {"quantize_text": chosen.text[0].quantize, "offload_text": chosen.text[0].offload}
+        return {key: freed[key] if value is None else value for each in changes for key, value in each.items()}
+
+    def _concessions(self) -> Iterator[dict[str, Any]]:
+        """Those that cost the result least come first. None hands a setting back to the planner."""
+        settings = self.settings
+        if settings.gradient_checkpointing is False:
+            yield {"gradient_checkpointing": None}
+        if self.load.samples > 1:
+            yield {"batch_size": 1, "accumulate": settings.accumulate * settings.batch_size}
+        if not settings.vae_tile:
+            yield {"vae_tile": FALLBACK_TILE}
+        if settings.dtype == "float32":
+            yield {"dtype": "bfloat16"}
+        for name in ("offload", "offload_text", "quantize", "quantize_text"):
+            if getattr(settings, name) is not None:
+                yield {name: None}
+        if settings.full and settings.ema:
+            yield {"ema": 0}
+        yield from ({"resolution": side} for side in RESOLUTIONS if side < self.job.pictures.resolution)
+
+    def _changed(self, changes: Sequence[Mapping[str, Any]]) -> "Forecast":
+        update = {key: value for each in changes for key, value in each.items()}
+        scale = update.pop("resolution", self.job.pictures.resolution) / self.job.pictures.resolution
+        settings, (channels, *sides), cell = (
+            self.settings.model_copy(update=update),
+            self.load.shapes[0],
+            self.family.packing,
+        )
+        target = (channels, *(max(round(side * scale / cell), 1) * cell for side in sides))
+        load = Load(min(self.load.samples, settings.batch_size), [target, *self.load.shapes[1:]])
+        previews = [(round(width * scale), round(height * scale)) for width, height in self.previews]
+        return replace(self, settings=settings, load=load, previews=previews)

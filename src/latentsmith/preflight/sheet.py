@@ -1,0 +1,73 @@
+"""The contact sheet: the real crops, with the doubtful ones first."""
+
+import os
+from collections import defaultdict
+from itertools import islice
+from pathlib import Path
+
+from latentsmith.data.dataset import Dataset
+from latentsmith.precompute.job import full_name
+from latentsmith.preflight.summary import CheckSummary, headline, sections
+from latentsmith.preflight.survey import Survey
+from latentsmith.reports.gallery import Card, cards_of
+from latentsmith.reports.pages import template
+from latentsmith.reports.run import MAX_SKIPPED
+from latentsmith.runtime.files import write_atomically
+from latentsmith.runtime.progress import progress_bar
+
+MAX_CARDS = 300  # Of each kind.
+
+
+def write_sheet(path: Path, survey: Survey, summary: CheckSummary) -> None:
+    remarks, places = _remarks(summary), {full_name(survey.subsets, *place): place for place in survey.pictures}
+    plain = [name for name in places if name not in remarks]
+    shown = {"doubtful": list(remarks)[:MAX_CARDS], "plain": plain[:MAX_CARDS]}
+    cards = _cards(survey, {places[name] for names in shown.values() for name in names})
+    sheets = {
+        kind: [(cards[places[name]], remarks.get(name, [])) for name in names if places[name] in cards]
+        for kind, names in shown.items()
+    }
+    page = template("check.html").render(
+        title=", ".join(os.path.basename(os.path.normpath(subset.dataset.source)) for subset in survey.subsets),
+        headline=headline(summary),
+        sections=[("Training would stop", summary["problems"])] * bool(summary["problems"]) + sections(summary),
+        doubtful_total=len(remarks),
+        plain_total=len(plain),
+        buckets=summary["buckets"],
+        skipped=summary["skipped"][:MAX_SKIPPED],
+        skipped_total=len(summary["skipped"]),
+        **sheets,
+    )
+    write_atomically(path, page)
+
+
+def _remarks(summary: CheckSummary) -> dict[str, list[str]]:
+    """By name, in the order that they are shown: duplicates stand side by side."""
+    remarks = defaultdict(list)
+    for group in summary["duplicates"]:
+        for name in group:
+            remarks[name].append(f"Looks the same as {group[name == group[0]]}")
+    for cropped in summary["cropped"]:
+        remarks[cropped["name"]].append(f"Loses {cropped['lost']:.0%} to the crop")
+    for small in summary["small"]:
+        remarks[small["name"]].append("Too small, and so enlarged")
+    for cut in summary["truncated"]:
+        remarks[cut["name"]].append(f"Only {cut['limit']} of its caption's {cut['tokens']} tokens are read")
+    for name in summary["missing_captions"]:
+        remarks[name].append("No caption of its own")
+    return dict(remarks)
+
+
+def _cards(survey: Survey, wanted: set[tuple[int, str]]) -> dict[tuple[int, str], Card]:
+    cards, sources = {}, [subset.dataset.source for subset in survey.subsets]
+    with progress_bar("Cropping", len(wanted)) as bar:
+        for number, (dataset, framing) in enumerate(survey.subsets):
+            # With a default caption, those that have none are read too.
+            default = {"default_caption": dataset.preparation.default_caption or ""}
+            lenient = Dataset(dataset.source, dataset.preparation.model_copy(update=default), sources)
+            names = {name for subset, name in wanted if subset == number}
+            samples = (sample for sample in lenient.scan() if sample.name in names)
+            for card in cards_of(islice(samples, len(names)), framing):
+                cards[number, card.name] = card
+                bar.advance()
+    return cards

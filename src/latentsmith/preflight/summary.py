@@ -1,0 +1,163 @@
+"""What `check` returns, and the same in words."""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypedDict
+
+from rich.filesize import decimal
+
+from latentsmith.errors import some
+
+STAGES = {
+    "pictures": "encoding pictures",
+    "captions": "encoding captions",
+    "training": "training",
+    "previews": "previews",
+}
+MOST_REASONS = MOST_BUCKETS = 8
+
+
+class Small(TypedDict):
+    name: str
+    size: list[int]
+    bucket: list[int]
+
+
+class Cropped(Small):
+    lost: float
+
+
+class Truncated(TypedDict):
+    name: str
+    tokens: int
+    limit: int
+
+
+class Bucket(TypedDict):
+    size: list[int]
+    samples: int
+
+
+class Findings(TypedDict):
+    """`input` is `samples` plus the skipped. A picture with no caption is skipped too, unless it is given one."""
+
+    input: int
+    samples: int
+    skipped: Sequence[Mapping[str, Any]]
+    missing_captions: list[str]
+    duplicates: list[list[str]]
+    truncated: list[Truncated]
+    small: list[Small]
+    cropped: list[Cropped]
+    buckets: list[Bucket]
+
+
+class Disk(TypedDict):
+    """Bytes that would be added. `store` is `latents`, `text` and their records, and `total` is `store` and `run`."""
+
+    total: int
+    store: int
+    latents: int
+    text: int
+    run: int
+
+
+class Memory(TypedDict):
+    """Bytes on the device: the `peak` of all `stages`, and the `room` for it. On a CPU, of the whole process.
+
+    `settings` are what `train` would choose. If they do not fit, `suggested` has changes that do, if there are any.
+    """
+
+    device: str
+    peak: int
+    room: int
+    fits: bool
+    stages: dict[str, int]
+    offloaded: int
+    settings: dict[str, Any]
+    suggested: dict[str, Any]
+
+
+class CheckSummary(Findings):
+    """`problems` are what would stop `train`. The needs are None with no model, or with nothing to train on."""
+
+    problems: list[str]
+    download: int | None
+    disk: Disk | None
+    memory: Memory | None
+    report: str | None
+
+
+def headline(summary: CheckSummary) -> str:
+    return f"{summary['input']:,} in = {summary['samples']:,} to train on + {len(summary['skipped']):,} skipped."
+
+
+def sections(summary: CheckSummary) -> list[tuple[str, list[str]]]:
+    return [("Dataset", list(_dataset(summary))), ("Needs", list(_needs(summary)))]
+
+
+def sides(size: Sequence[int]) -> str:
+    return "x".join(map(str, size))
+
+
+def _dataset(summary: CheckSummary) -> Iterator[str]:
+    uncaptioned, by_reason = set(summary["missing_captions"]), defaultdict(list)
+    for item in summary["skipped"]:
+        by_reason[None if item["name"] in uncaptioned else item["reason"]].append(item["name"])
+    left_out, reasons = by_reason.pop(None, []), sorted(by_reason, key=lambda reason: -len(by_reason[reason]))
+    for reason in reasons[:MOST_REASONS]:
+        yield f"Skipped {some(by_reason[reason], 3)}: {str(reason).rstrip('.')}."
+    if others := [name for reason in reasons[MOST_REASONS:] for name in by_reason[reason]]:
+        yield f"Skipped for other reasons: {some(others, 3)}."
+    if left_out:
+        yield f"No caption, and so skipped ({len(left_out):,}): {some(left_out, 3)}. Add captions, or give --trigger."
+    findings = {
+        "No caption of their own": sorted(uncaptioned.difference(left_out)),
+        "Duplicates": [" = ".join(group[:3]) + " = ..." * (len(group) > 3) for group in summary["duplicates"]],
+        "Captions that are cut short": [
+            f"{item['name']} ({item['tokens']} tokens, of which {item['limit']} are read)"
+            for item in summary["truncated"]
+        ],
+        "Too small, and so enlarged": [
+            f"{item['name']} ({sides(item['size'])} to {sides(item['bucket'])})" for item in summary["small"]
+        ],
+        "Heavily cropped": [f"{item['name']} (loses {item['lost']:.0%})" for item in summary["cropped"]],
+    }
+    yield from (f"{what} ({len(items):,}): {some(items, 3)}." for what, items in findings.items() if items)
+    if not summary["skipped"] and not any(findings.values()):
+        yield "No bad files, duplicates or missing captions, and no picture is too small or heavily cropped."
+    if buckets := [f"{sides(each['size'])} ({each['samples']:,})" for each in summary["buckets"]]:
+        yield f"Buckets: {some(buckets, MOST_BUCKETS)}."
+
+
+def _needs(summary: CheckSummary) -> Iterator[str]:
+    download, disk, memory = summary["download"], summary["disk"], summary["memory"]
+    if download is None:
+        yield "Give --model for its buckets, the captions that it would cut short, and the download, disk and memory."
+    else:
+        yield f"Download: {decimal(download) if download else 'nothing'}."
+    if disk:
+        store = f"{decimal(disk['store'])} in the store ({decimal(disk['text'])} of it text)"
+        yield f"Disk: {decimal(disk['total'])}, with {store} and {decimal(disk['run'])} in the run."
+    if memory:
+        stages = ", ".join(f"{STAGES[name]} {decimal(size)}" for name, size in memory["stages"].items())
+        host = f" {decimal(memory['offloaded'])} is offloaded to CPU memory." if memory["offloaded"] else ""
+        yield f"Memory: {decimal(memory['peak'])} of {decimal(memory['room'])} on {memory['device']} ({stages}).{host}"
+        yield _verdict(memory)
+
+
+def _verdict(memory: Memory) -> str:
+    if memory["suggested"]:
+        return f"That does not fit. It would with: {_flags(memory['suggested'])}"
+    if not memory["fits"]:
+        return "That does not fit, and no settings would. Choose a smaller model, or a larger machine."
+    chosen = {name: value for name, value in memory["settings"].items() if value and value != "none"}
+    count, blocks = chosen.pop("checkpointed_blocks", 0), chosen.pop("blocks")
+    recomputed = f" and gradient checkpointing of {count} of {blocks} blocks" if count else ""
+    return f"That fits, with {_flags(chosen)}{recomputed}."
+
+
+def _flags(settings: Mapping[str, Any]) -> str:
+    flags = ([f"--{name.replace('_', '-')}"] + [str(value)] * (value is not True) for name, value in settings.items())
+    return " ".join(map(shlex.join, flags))
