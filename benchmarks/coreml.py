@@ -16,8 +16,8 @@ from pathlib import Path
 
 import torch
 
-from latentsmith.exporters.coreml.mil.library import coremltools
 from latentsmith.exporters.coreml.mil.package import write_weights
+from latentsmith.exporters.coreml.mil.quiet_coremltools import coremltools
 from latentsmith.exporters.coreml.palettes import as_stored, palettize
 from latentsmith.families.registry import FAMILIES
 from latentsmith.runtime.tensor_files import Lazy, write_tensors

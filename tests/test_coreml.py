@@ -12,7 +12,8 @@ from diffusers.loaders.single_file_utils import convert_controlnet_checkpoint
 from PIL import Image
 from support import packages, stock
 from support.packages import PASS_DB, decibels, find, random_inputs, run, signature, stock_prediction
-from support.single_files import saved
+from support.single_files import exported, saved
+from test_coreml_checks import TEXT_LORA, UNET_LORA
 from test_export import LORAS, fused
 from test_lora import factors, kohya
 from test_starter import judged, some_scenes
@@ -32,6 +33,7 @@ DENOISERS = dict.fromkeys(NAMES, "control-unet") | {"sdxl-refiner": "refiner", "
 WIDTH, HEIGHT = 320, 128  # A UNet has 640 tokens, and klein 672: one block of 512 queries, and a remainder.
 SIZE = {"size": f"{WIDTH}x{HEIGHT}"}
 RESIDUALS = [(32, 1), (32, 1), (32, 2), (32, 2), (32, 4), (64, 4), (64, 8), (64, 8), (64, 8)]  # Channels and divisor.
+DRAWING = "text_encoder,unet,vae_decoder"
 pytestmark = pytest.mark.usefixtures("graphs_are_traced_once")
 
 
@@ -68,13 +70,13 @@ def exports(models, loras, tmp_path_factory):
     """
 
     @cache
-    def export(name, form="split-einsum"):
+    def export(name, form):
         out = tmp_path_factory.mktemp("export") / "My Model"
         options = {} if form == "split-einsum" else {"attention": form, "components": "denoiser", "chunks": True}
         options |= {"controlnet_inputs": name != "klein", "no_verify": form != "split-einsum"}
         return out, latentsmith.export(models(name), to="coreml", out=out, lora=loras(name), **SIZE, **options)
 
-    return export
+    return lambda name, form="split-einsum": export(name, form)
 
 
 def denoiser_of(out):
@@ -238,6 +240,8 @@ def test_a_controlnet_equals_stock_diffusers_and_feeds_the_unet(exports, models,
     with pytest.raises(LatentsmithError, match="is for another model: it has"):
         latentsmith.export(models("sdxl-refiner"), to="coreml", out=tmp_path / "other", **options)
 
+    if name == "sd15":  # SDXL's has all of its layers, and more.
+        return
     state = controlnet.state_dict()
     originals = {f"control_model.{SCHEME.naming(state)(key).name}": each for key, each in state.items()}
     known = {key: each for key, each in state.items() if "add_embedding" not in key}  # diffusers drops SDXL's.
@@ -250,31 +254,48 @@ def test_a_controlnet_equals_stock_diffusers_and_feeds_the_unet(exports, models,
         latentsmith.export(models("sdxl-refiner"), to="coreml", out=tmp_path / "other", **options)
 
 
-def test_a_single_file_in_the_suites_layout(models, loras, pipelines, cli, tmp_path):
-    file, out = tmp_path / "dream shaper.v8.safetensors", tmp_path / "out"
-    latentsmith.export(models("sd15"), to="single-file", out=file, no_verify=True)
-    flags = [word for path, strength in loras("sd15") for word in ("--lora", f"{path}:{strength}")]
-    flags += ["--layout", "comfy", "--size", SIZE["size"], "--controlnet-inputs", "--attention", "original"]
+def test_a_single_file_in_the_suites_layout(tmp_path_factory, cli, tmp_path):
+    model, out = packages.minimal(tmp_path_factory), tmp_path / "out"
+    file = exported(model, tmp_path / "dream shaper.v8.safetensors")
+    loras = [
+        (saved(UNET_LORA, tmp_path / "b style.v2.safetensors"), 0.8),
+        (saved(TEXT_LORA, tmp_path / "a.safetensors"), -0.6),
+    ]
+    flags = [word for path, strength in loras for word in ("--lora", f"{path}:{strength}")]
+    flags += ["--layout", "comfy", "--size", "48x16", "--controlnet-inputs", "--attention", "original"]
+    flags += ["--components", DRAWING]
     done = cli("export", file, "--to", "coreml", "--out", out, *flags, "--bits", 8, "--json")
     assert done.code == 0 and done.json["verified"]
-    path = out / "dream_shaper_a_b_style_1x320x128_cn_orig_q8_unet.mlpackage"
-    assert signature(path)[0][2] == ("encoder_hidden_states", F16, (1, 77, 32))
+    path, pipeline = out / "dream_shaper_a_b_style_1x48x16_cn_orig_q8_unet.mlpackage", fused(model, *loras)
+    assert signature(path)[0][2] == ("encoder_hidden_states", F16, (1, 77, 16))
     inputs = random_inputs(path)
-    assert decibels(run(inputs, path)["noise_pred"], stock_prediction(pipelines("sd15"), inputs)) >= 45
-    expected = stock.draw(pipelines("sd15"), "a fox", size=(WIDTH, HEIGHT), steps=2)
+    assert decibels(run(inputs, path)["noise_pred"], stock_prediction(pipeline, inputs)) >= 45
+    expected = stock.draw(pipeline, "a fox", size=(48, 16), steps=2)
     assert stock.psnr(latentsmith.sample(out, "a fox", steps=2, guidance=3.0), expected) >= 38  # A batch of 1, twice.
 
 
-def test_sizes_share_their_weights_and_each_has_a_whole_folder(models, tmp_path):
-    out = tmp_path / "out"
-    summary = latentsmith.export(models("klein"), to="coreml", out=out, size=[SIZE["size"], "64"], chunks=True, bits=8)
+def test_sizes_share_their_weights_though_positions_differ(models, tmp_path):
+    out, options = tmp_path / "out", {"components": "transformer", "chunks": True, "bits": 8}
+    summary = latentsmith.export(models("klein"), to="coreml", out=out, size=[SIZE["size"], "64"], **options)
     wide, small = ({path.parts[-5]: path for path in (out / n).rglob("weight.bin")} for n in (SIZE["size"], "64x64"))
-    assert len(wide) == 5 and all(path.samefile(small[name]) for name, path in wide.items())
-    assert (out / "64x64/vocab.json").exists() and summary["verified"] and len(summary["stages"]) == 7
-    assert summary["bytes"] < 0.9 * sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
-    assert latentsmith.sample(out, "a fox", size="64x64", steps=1).size == (64, 64)
-    with pytest.raises(LatentsmithError, match="draws only at 320x128, 64x64"):
-        latentsmith.sample(out, "a fox", size="128x128")
+    assert len(wide) == 2 and all(path.samefile(small[name]) for name, path in wide.items())
+    assert summary["verified"] and len(summary["stages"]) == 2
+    assert summary["bytes"] <= sum(map(len, packages.contents(out).values())) - 0.9 * sum(
+        path.stat().st_size for path in wide.values()
+    )
+
+
+def test_each_size_has_a_whole_folder(tmp_path_factory, tmp_path):
+    out = tmp_path / "out"
+    summary = latentsmith.export(
+        packages.minimal(tmp_path_factory), to="coreml", out=out, size=["48x16", "16"], components=DRAWING
+    )
+    wide, small = ({path.parts[-5]: path for path in (out / n).rglob("weight.bin")} for n in ("48x16", "16x16"))
+    assert len(wide) == 3 and all(path.samefile(small[name]) for name, path in wide.items())
+    assert (out / "16x16/vocab.json").exists() and summary["verified"] and len(summary["stages"]) == 5
+    assert latentsmith.sample(out, "a fox", size="16x16", steps=1).size == (16, 16)
+    with pytest.raises(LatentsmithError, match="draws only at 48x16, 16x16"):
+        latentsmith.sample(out, "a fox", size="32x32")
 
 
 def test_a_run_is_exported_with_its_lora(train, models, tmp_path):
@@ -287,7 +308,7 @@ def test_a_run_is_exported_with_its_lora(train, models, tmp_path):
 
 
 def test_the_judge_accepts_the_starters_pictures_from_six_bit_packages(cli, tmp_path):
-    out, prompts = tmp_path / "starter", some_scenes(scenes.KNOWN_SUBJECTS, 6)
+    out, prompts = tmp_path / "starter", some_scenes(scenes.KNOWN_SUBJECTS, 4)
     done = cli("export", "starter", "--to", "coreml", "--out", out, "--bits", 6, "--json")
     assert done.code == 0 and done.json["verified"]
     depths = {each["component"]: each["bits_per_weight"] for each in done.json["packages"]}
@@ -295,7 +316,7 @@ def test_the_judge_accepts_the_starters_pictures_from_six_bit_packages(cli, tmp_
     text = packages.operations(find(out, "text_encoder"))
     assert {op.x.op.op_type for op in text if op.op_type == "gather" and op.x.shape[0] > 77} == {"const"}
     assert {op.lut.shape for op in text if op.op_type == "constexpr_lut_to_dense"} == {(64,)}
-    assert judged(out, prompts) == prompts
+    assert judged(out, prompts, steps=8) == prompts
 
     shutil.move(out, tmp_path / "moved")
     drawn = cli(

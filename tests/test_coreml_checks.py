@@ -1,53 +1,57 @@
 """What the Core ML exporter refuses, reuses and catches."""
 
 import json
+import math
 import os
-import shutil
+import re
 import subprocess
 import sys
-from pathlib import Path
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from support import packages, stock
-from support.packages import decibels, find, random_inputs, run, stock_prediction
-from support.single_files import saved
-from test_export import LORAS
+from support.packages import contents, decibels, find, random_inputs, run, stock_prediction
+from support.single_files import plain_tensors, saved
+from test_export import fused
+from test_lora import kohya
+from torch import nn
 
 import latentsmith
 from latentsmith import LatentsmithError
-from latentsmith.exporters.coreml import building, compiling, running, sensitivity, verification
-from latentsmith.exporters.coreml.mil import library, operators, package
-from latentsmith.exporters.coreml.mil.evaluator import Evaluator
+from latentsmith.exporters.capture import Stage
+from latentsmith.exporters.coreml import building, running, sensitivity, verification
+from latentsmith.exporters.coreml.mil import operators, package, quiet_coremltools
 from latentsmith.exporters.coreml.mil.reading import read_package
 from latentsmith.exporters.coreml.options import Options
 from latentsmith.exporters.coreml.palettes import as_stored, palettizable
 from latentsmith.exporters.coreml.parts import own_parts
-from latentsmith.families.registry import open_model
+from latentsmith.families.registry import ALIASES, open_model
+from latentsmith.runtime.tensor_files import Lazy
 
 pytestmark = pytest.mark.usefixtures("graphs_are_traced_once")
-SIZE = "320x128"  # As in test_coreml.py, whose graphs can then be used again.
-UNET = {"components": "unet", "controlnet_inputs": True, "size": SIZE}
-TEXT = {"components": "text_encoder"}
+UNET, TEXT = {"components": "unet"}, {"components": "text_encoder"}
+UNET_LORA = kohya(("lora_unet_mid_block_attentions_0_proj_out", 16, 16, 1, 1))
+TEXT_LORA = kohya(("lora_te_text_model_encoder_layers_0_self_attn_out_proj", 16, 16))
 
 
 @pytest.fixture
-def export(models, tmp_path):
+def minimal(tmp_path_factory):
+    return packages.minimal(tmp_path_factory)
+
+
+@pytest.fixture
+def export(minimal, tmp_path):
     def write(model=None, **options):
-        return latentsmith.export(model or models("sd15"), to="coreml", out=tmp_path / "out", **options)
+        return latentsmith.export(model or minimal, to="coreml", out=tmp_path / "out", **options)
 
     return write
 
 
 @pytest.fixture
 def no_conversion(monkeypatch):
-    monkeypatch.setattr(building.Packager, "add", lambda *_: pytest.fail("it began to convert"))
-
-
-def contents(folder):
-    """coremltools rewrites a package's own manifest whenever it opens one."""
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != "Manifest.json"}
+    monkeypatch.setattr(building.Packager, "write", lambda *_: pytest.fail("it began to convert"))
 
 
 REFUSED = [
@@ -56,6 +60,7 @@ REFUSED = [
     ("sd15", ["--bits", 6, "--target-psnr", 40], "not both"),
     ("sd15", ["--target-psnr", "nan"], "decibels above 0"),
     ("sd15", ["--batch-size", 0], "from 1 to 64"),
+    ("sd15", ["--size", "64x2048", "--size", "2048x2112"], "at most the pixels of 2048x2048, and 2048x2112 has more"),
     ("sd15", ["--size", "64x64", "--size", "72x128"], "Try 64x128 in place of 72x128"),
     ("sd15", ["--size", "wide"], "WIDTHxHEIGHT"),
     ("klein", ["--size", "72x64"], "multiples of 16"),
@@ -86,24 +91,55 @@ def test_options_are_checked_in_python_too_and_other_targets_take_none(export, m
         latentsmith.export(models("sd15"), to="diffusers", out=tmp_path / "out", chunks=True)
 
 
-def test_without_coremltools_it_says_what_to_install(export, monkeypatch, no_conversion):
+def test_without_coremltools_each_command_says_what_to_install(export, cli, tmp_path, monkeypatch):
+    export(**TEXT)
     monkeypatch.setattr("latentsmith.runtime.extras.find_spec", lambda name: name != "coremltools" or None)
-    library.coremltools.cache_clear()
-    with pytest.raises(LatentsmithError, match=r"pip install '.\[coreml\]'"):
-        export()
+    quiet_coremltools.coremltools.cache_clear()
+    for command in (
+        ["export", "starter", "--to", "coreml", "--out", tmp_path / "other", "--size", "wide"],  # That comes later.
+        ["verify", tmp_path / "out"],
+        ["sample", tmp_path / "out", "--prompt", "a fox", "--out", tmp_path / "a.png"],
+    ):
+        done = cli(*command)
+        assert done.code == 2 and done.err.startswith("Error: Core ML needs coremltools") and "[coreml]" in done.err
 
 
-def test_the_command_shows_no_librarys_warnings(models, tmp_path):
-    flags = ["--to", "coreml", "--out", "out", "--components", "text_encoder", "--json"]
-    command = [sys.executable, "-m", "latentsmith", "export", models("sd15"), *flags]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert json.loads(done.stdout)["verified"] and " dB." in done.stderr
-    ours = ("Converting", "Writing", "Checking", "The packages", "The text_encoder matches PyTorch to")
-    assert all(line.startswith(ours) for line in done.stderr.splitlines())
+def test_a_downloaded_checkpoint_and_two_loras_convert_with_no_librarys_warnings(minimal, hub, tmp_path):
+    hub.models[ALIASES["sd15"]] = minimal  # It lends the tokenizer.
+    saved(plain_tensors(minimal, tmp_path), tmp_path / "Rêve v8.safetensors")
+    saved(UNET_LORA, tmp_path / "é style.safetensors"), saved(TEXT_LORA, tmp_path / "b.safetensors")
+    flags = ["--lora", "é style.safetensors:0.8", "--lora", "b.safetensors", "--size", "32x16", "--bits", "6", "--json"]
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "latentsmith",
+            "export",
+            "Rêve v8.safetensors",
+            "--to",
+            "coreml",
+            "--out",
+            "Mon modèle",
+            *flags,
+        ],
+        cwd=tmp_path,
+        env=os.environ | {"HF_HUB_CACHE": str(tmp_path / "downloads")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and json.loads(done.stdout)["verified"], done.stderr
+    ours = r"(Converting|Writing|Checking|Downloading|The packages|.* has no tokenizer,|The .* matches PyTorch) .*"
+    assert [line for line in done.stderr.splitlines() if not re.fullmatch(ours, line)] == []
+    loras = (tmp_path / "é style.safetensors", 0.8), (tmp_path / "b.safetensors", 1.0)
+    picture = latentsmith.sample(tmp_path / "Mon modèle", "a fox", steps=2, guidance=3.0)
+    with_them, without = (
+        stock.draw(each, "a fox", size=(32, 16), steps=2) for each in (fused(minimal, *loras), stock.load(minimal))
+    )
+    assert stock.psnr(picture, with_them) >= 52 > stock.psnr(picture, without)
 
 
-def test_an_export_is_reused_only_when_its_inputs_are_the_same(export, models, tmp_path):
-    model, lora = stock.copy(models("sd15"), tmp_path / "model"), saved(LORAS["sd15"], tmp_path / "a.safetensors")
+def test_an_export_is_reused_only_when_its_inputs_are_the_same(export, minimal, tmp_path):
+    model, lora = stock.copy(minimal, tmp_path / "model"), saved(TEXT_LORA, tmp_path / "a.safetensors")
 
     def is_reused(strength=1.0, **options):
         return export(model, lora=(lora, strength), **TEXT, **options)["reused"]
@@ -113,11 +149,12 @@ def test_an_export_is_reused_only_when_its_inputs_are_the_same(export, models, t
     assert is_reused() and is_reused() and next((tmp_path / "out").rglob("weight.bin")).stat().st_ino == stamp.st_ino
     assert not is_reused(0.5) and not is_reused() and not is_reused(dtype="float32") and not is_reused()
     changes = [
-        lambda: saved({key: each * 2 for key, each in LORAS["sd15"].items()}, lora),
+        lambda: saved({key: each * 2 for key, each in TEXT_LORA.items()}, lora),
         lambda: stock.edit_weights(model / "text_encoder", lambda weights: {k: -v for k, v in weights.items()}),
         lambda: stock.edit_json(model / "scheduler/scheduler_config.json", beta_end=0.02),
         lambda: os.truncate(next((tmp_path / "out").rglob("weight.bin")), 100),
         lambda: (tmp_path / "out/vocab.json").unlink(),
+        lambda: next((tmp_path / "out").rglob("Manifest.json")).unlink(),
     ]
     for change in changes:
         change()
@@ -132,6 +169,9 @@ def test_a_failed_export_leaves_the_old_one_and_nothing_else_is_replaced(export,
         with pytest.raises(KeyboardInterrupt):
             export(**TEXT, dtype="float32")
     assert contents(tmp_path) == before
+    for litter in (".DS_Store", "._vocab.json", "checks/Thumbs.db"):
+        (tmp_path / "out" / litter).touch()
+    assert not export(**TEXT, bits=8)["reused"] and not export(**TEXT)["reused"]
     (tmp_path / "out/notes.txt").write_text("mine")
     with pytest.raises(LatentsmithError, match="is not just an earlier export"):
         export(**TEXT, dtype="float32")
@@ -151,7 +191,7 @@ def without_values(attend):
 def with_one_wrong_layer(stored):
     def faulty(program, bits):
         for name, weight in stored(program, bits):
-            yield name, -weight if name == "up_blocks.3.attentions.0.proj_out.weight" else weight
+            yield name, -weight if name == "mid_block.attentions.0.proj_out.weight" else weight
 
     return faulty
 
@@ -167,14 +207,14 @@ FAULTS = {
 def test_a_planted_fault_fails_the_check_and_leaves_nothing(export, tmp_path, monkeypatch, fault):
     module, name, spoil, options = FAULTS[fault]
     monkeypatch.setattr(module, name, spoil(getattr(module, name)))
-    with pytest.raises(LatentsmithError, match=r"The unet at 320x128 matches PyTorch to [\d.]+ dB"):
+    with pytest.raises(LatentsmithError, match=r"The unet at 16x16 matches PyTorch to [\d.]+ dB"):
         export(**UNET, **options)
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.skipif(running.has_core_ml(), reason="Core ML does not say where it overflows")
-def test_an_overflow_is_named_and_float32_mends_it(export, models, tmp_path):
-    model = stock.copy(models("sd15"), tmp_path / "model")
+def test_an_overflow_is_named_and_float32_mends_it(export, minimal, tmp_path):
+    model = stock.copy(minimal, tmp_path / "model")
     stock.edit_weights(model / "vae", lambda w: w | {"decoder.conv_in.weight": w["decoder.conv_in.weight"] * 1e5})
     with pytest.raises(LatentsmithError, match=r"overflows, first in conv_\w+ \(decoder_conv_in_.*--dtype float32"):
         export(model, components="vae_decoder")
@@ -195,40 +235,6 @@ def test_another_vae_for_sdxl_takes_float16_and_computes_in_it_only_if_it_can(ex
     assert {each.dtype for each in program.weights.values()} == {torch.float16 if is_mended else torch.float32}
 
 
-def overwrite(path, start, data):
-    with path.open("rb+") as stream:
-        stream.seek(start)
-        stream.write(data)
-
-
-def replace_in(path, old, new):
-    path.write_bytes(path.read_bytes().replace(old, new))
-
-
-DAMAGE = {
-    "matches PyTorch to": lambda out: overwrite(next(out.rglob("weight.bin")), 128, bytes(30000)),
-    "not as they were written": lambda out: overwrite(next(out.rglob("weight.bin")), 128, b"\1\1"),  # An unused token.
-    "cut short": lambda out: os.truncate(next(out.rglob("weight.bin")), 40000),
-    "is damaged, or was changed": lambda out: os.truncate(next(out.rglob("model.mlmodel")), 3000),
-    "Cannot read": lambda out: shutil.rmtree(find(out, "text_encoder")),
-    "coreml.json is damaged": lambda out: stock.edit_json(out / "coreml.json", files={"../../secret": "0"}),
-    "Remove ": lambda out: stock.edit_json(out / "coreml.json", variants=[]),
-    "whose arguments do not fit": lambda out: replace_in(next(out.rglob("model.mlmodel")), b"perm", b"axes"),
-    "has format 2": lambda out: stock.edit_json(out / "coreml.json", format=2),
-}
-
-
-@pytest.mark.parametrize("message", DAMAGE)
-def test_verify_needs_no_model_and_finds_damage(export, models, cli, tmp_path, message):
-    export(stock.copy(models("sd15"), tmp_path / "model"), **TEXT, no_verify=True)
-    shutil.rmtree(tmp_path / "model")
-    done = cli("verify", tmp_path / "out", "--json")
-    assert done.code == 0 and done.json["verified"] and done.json["stages"][0]["decibels"] >= 50
-    DAMAGE[message](tmp_path / "out")
-    done = cli("verify", tmp_path / "out")
-    assert done.code == 2 and (message in done.err or running.has_core_ml())
-
-
 def test_a_large_unchecked_export_says_how_to_check_it(export, tmp_path, monkeypatch):
     monkeypatch.setattr(building, "QUICK_PRODUCTS", 0)
     assert not export(**TEXT, no_verify=True)["verified"]
@@ -247,18 +253,29 @@ def test_sample_refuses_what_packages_cannot_do(export, tmp_path):
 
 
 def test_a_target_psnr_is_met_with_fewer_bytes_than_any_one_depth(export, models, tmp_path):
+    model = models("klein")
+
     def measured(**options):
-        summary, path = export(**UNET, **options), find(tmp_path / "out", "unet")
+        summary, path = (
+            export(model, components="transformer", size="64", **options),
+            find(tmp_path / "out", "transformer"),
+        )
         depths = {op.lut.shape[0] for op in packages.operations(path) if op.op_type == "constexpr_lut_to_dense"}
         inputs = random_inputs(path)
-        unseen = decibels(run(inputs, path)["noise_pred"], stock_prediction(stock.load(models("sd15")), inputs))
+        unseen = decibels(run(inputs, path)["noise_pred"], stock_prediction(stock.load(model), inputs))
         return summary["stages"][0]["quantized_db"], unseen, summary["packages"][0]["bits_per_weight"], depths
 
     target, _, uniform, _ = measured(bits=6)
     reached, unseen, mixed, depths = measured(target_psnr=target)
     assert target <= reached <= target + 2 and unseen >= target - 2 and mixed < uniform - 0.5 and len(depths) >= 3
+
+
+def test_a_target_psnr_is_met_by_each_network_or_refused_before_its_layers_are_measured(export, monkeypatch):
+    summary = export(components="text_encoder,unet", target_psnr=45)
+    assert [stage["quantized_db"] >= 45 for stage in summary["stages"]] == [True, True]
+    monkeypatch.setattr(building, "measure_layers", lambda *_: pytest.fail("it measured them"))
     with pytest.raises(LatentsmithError, match=r"reaches \d\d\.\d dB with no palettes at all"):
-        export(**UNET, target_psnr=120)
+        export(components="text_encoder,unet", target_psnr=120)
 
 
 def test_one_backward_pass_predicts_what_palettizing_each_layer_costs(models):
@@ -276,96 +293,36 @@ def test_one_backward_pass_predicts_what_palettizing_each_layer_costs(models):
     assert missed.abs().max() < 6 and missed.abs().mean() < 1.5  # One bit is worth 6 dB.
 
 
-def test_compiling_is_refused_off_a_mac_with_the_command_to_run_there(
-    cli, models, tmp_path, monkeypatch, no_conversion
-):
-    monkeypatch.setattr(compiling, "has_core_ml", lambda: False)
-    done = cli("export", models("sd15"), "--to", "coreml", "--out", tmp_path / "My Model", "--compile")
-    assert done.code == 2 and "latentsmith compile 'My Model'" in done.err and not list(tmp_path.iterdir())
+def test_layers_are_ranked_by_the_other_tokens_where_the_first_is_huge():
+    """The `sink` layer makes only the first token, and the `rest` layer the others. Each is scored by its own peak."""
+    generator, names = torch.Generator().manual_seed(0), ("sink", "rest")
+    values = {name: torch.randn(64, 64, generator=generator) for name in names}
+    inputs = {"x": torch.randn(1, 32, 64, generator=generator)}
 
+    def reference(inputs, weights):
+        def call(_, given):
+            sink = 1e4 * (given["x"][:, :1] @ weights["sink"].read().T)
+            return {"hidden_embeds": torch.cat([sink, given["x"][:, 1:] @ weights["rest"].read().T], 1)}
 
-@pytest.fixture
-def mac(monkeypatch):
-    """Stand-ins for Xcode's compiler and for Core ML. They show how the two are called, and not what they would do."""
-    state = SimpleNamespace(loaded=[], fault=None)
+        return Stage("text", nn.Module(), call, inputs)
 
-    def xcrun(command, **options):
-        assert command[0] == "xcrun" and not options.get("shell")
-        if command[1] == "--find" or state.fault == "compiler":
-            failed = state.fault == ("xcode" if command[1] == "--find" else "compiler")
-            return subprocess.CompletedProcess(command, int(failed), "", "no such layer")
-        source, folder = map(Path, command[3:])
-        made = shutil.copytree(source, folder / f"{source.stem}.mlmodelc")
-        shutil.copytree(next(source.rglob("weights")), made / "weights")
-        schema = [{"name": name, "shape": str(list(shape))} for name, _, shape in packages.signature(source)[0]]
-        (made / "metadata.json").write_text(json.dumps([{"inputSchema": [] if state.fault == "schema" else schema}]))
-        return subprocess.CompletedProcess(command, 0, "", "")
-
-    class Model:
-        def __init__(self, path, compute_units):
-            state.loaded.append((Path(path).name, compute_units.name))
-            self.program = read_package(Path(path))
-
-        def predict(self, arrays):
-            inputs = {name: torch.from_numpy(array) for name, array in arrays.items()}
-            assert {n: (v.shape, v.dtype) for n, v in inputs.items()} == {
-                v.name: (v.shape, v.dtype) for v in self.program.inputs
-            }
-            return {n: v.numpy() * (state.fault != "results") for n, v in Evaluator(self.program)(inputs).items()}
-
-    for module in (running, compiling, verification):
-        monkeypatch.setattr(module, "has_core_ml", lambda: True)
-    monkeypatch.setattr(
-        compiling, "subprocess", SimpleNamespace(run=xcrun, CompletedProcess=subprocess.CompletedProcess)
-    )
-    monkeypatch.setattr(library.coremltools().models, "CompiledMLModel", Model)
-    return state
-
-
-def test_on_a_mac_it_builds_swifts_folder_and_runs_it(mac, models, tmp_path):
-    out, options = tmp_path / "a b; $(c)", UNET | {"components": "text_encoder,unet", "chunks": True}
-    summary = latentsmith.export(models("sd15"), to="coreml", out=out, compile=True, **options)
-    assert summary["verified"] and summary["engine"] == "coreml"
-    names = ["TextEncoder.mlmodelc", "ControlledUnetChunk1.mlmodelc", "ControlledUnetChunk2.mlmodelc"]
-    assert {path.name for path in (out / "Resources").iterdir()} == {*names, "vocab.json", "merges.txt"}
-    assert mac.loaded == list(zip(names, ["CPU_AND_GPU", "CPU_AND_NE", "CPU_AND_NE"], strict=True))
-
-
-COMPILER_FAULTS = {
-    "xcode": "needs the whole of Xcode",
-    "compiler": "could not compile .*: no such layer",
-    "schema": "without a metadata.json that lists its inputs",
-    "results": "failed their check",
-}
-
-
-@pytest.mark.parametrize("fault", COMPILER_FAULTS)
-def test_a_failed_compilation_is_explained_and_not_kept(mac, export, cli, tmp_path, fault):
-    export(**TEXT, size=["64", "128"], no_verify=True)
-    before, mac.fault = contents(tmp_path), fault
-    with pytest.raises(LatentsmithError, match=COMPILER_FAULTS[fault]):
-        latentsmith.compile(tmp_path / "out")
-    assert contents(tmp_path) == before
-    mac.fault = None
-    assert cli("compile", tmp_path / "out", "--json").json["resources"] == ["64x64/Resources", "128x128/Resources"]
-    assert os.path.samefile(*(tmp_path / "out").glob("*/Resources/TextEncoder.mlmodelc/weights/weight.bin"))
-    (tmp_path / "out/64x64/Resources/SafetyChecker.mlmodelc").mkdir()
-    assert "would remove" in cli("compile", tmp_path / "out").err
-    (tmp_path / "out/64x64/Resources/SafetyChecker.mlmodelc").rmdir()
-    assert not export(**TEXT, no_verify=True)["reused"]  # The compiled models do not stand in the way of a new export.
+    weights = {name: Lazy(each.shape, each.dtype, each.clone) for name, each in values.items()}
+    errors = sensitivity.measure_layers(SimpleNamespace(weights=weights, reference=reference), inputs, weights)
+    for name in names:
+        changed = weights | {name: weights[name]._replace(read=partial(as_stored, values[name], 4))}
+        actual = verification.decibels(reference(inputs, changed).run(), reference(inputs, weights).run())
+        assert abs(-10 * math.log10(errors[name][4]) - actual) < 3, name
 
 
 def test_a_huge_first_token_does_not_hide_the_others():
-    from latentsmith.exporters.coreml.verification import decibels
-
     wanted = torch.ones(1, 8, 4)
     wanted[:, 0] = 1e4
-    assert decibels({"hidden_embeds": wanted * (wanted > 1)}, {"hidden_embeds": wanted}) == 0
+    assert verification.decibels({"hidden_embeds": wanted * (wanted > 1)}, {"hidden_embeds": wanted}) == 0
 
 
-def test_fewer_components_do_not_remove_the_others_and_a_link_stays_a_link(models, tmp_path):
+def test_fewer_components_do_not_remove_the_others_and_a_link_stays_a_link(minimal, tmp_path):
     def export(out, components, **options):
-        latentsmith.export(models("sd15"), to="coreml", out=out, components=components, no_verify=True, **options)
+        latentsmith.export(minimal, to="coreml", out=out, components=components, no_verify=True, **options)
 
     export(tmp_path / "real", "text_encoder")
     (tmp_path / "link").symlink_to(tmp_path / "real")
@@ -373,3 +330,9 @@ def test_fewer_components_do_not_remove_the_others_and_a_link_stays_a_link(model
         export(tmp_path / "link", "vae_decoder")
     export(tmp_path / "link", "text_encoder", bits=8)
     assert (tmp_path / "link").is_symlink() and '"bits": 8' in (tmp_path / "real/coreml.json").read_text()
+
+
+def test_any_number_of_loras_fits_in_the_name_of_a_package(export, tmp_path):
+    loras = [saved(UNET_LORA, tmp_path / f"{n} {'ü' * 60}.safetensors") for n in range(3)]
+    [package] = export(lora=loras, layout="comfy", components="unet", no_verify=True)["packages"]
+    assert package["path"].startswith("minimal_0_üü") and package["path"].endswith("_1x16x16_se_unet.mlpackage")

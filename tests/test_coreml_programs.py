@@ -19,10 +19,10 @@ from latentsmith.exporters.capture import Stage, capture
 from latentsmith.exporters.coreml.mil import blobs, evaluator, views
 from latentsmith.exporters.coreml.mil.attention import attend
 from latentsmith.exporters.coreml.mil.evaluator import Evaluator
-from latentsmith.exporters.coreml.mil.library import coremltools
 from latentsmith.exporters.coreml.mil.lowering import lower
 from latentsmith.exporters.coreml.mil.package import Metadata, write_package, write_weights
 from latentsmith.exporters.coreml.mil.program import Builder, UnsupportedError, Var, Weight
+from latentsmith.exporters.coreml.mil.quiet_coremltools import coremltools
 from latentsmith.exporters.coreml.mil.reading import read_package
 from latentsmith.exporters.coreml.palettes import BITS, as_stored, palettize
 
@@ -206,7 +206,7 @@ def test_the_weight_file_is_byte_for_byte_that_of_coremltools(tmp_path):
     assert [blob.offset for [blob] in file.blobs.values()] == offsets
     assert file.path.read_bytes() == (tmp_path / "theirs").read_bytes()
     assert torch.equal(blobs.read_blob(file.path, offsets[0], 33, torch.float16), half)
-    for offset, count in ((offsets[0], 34), (offsets[0] + 1, 33), (10**6, 33)):
+    for offset, count in ((offsets[0], 34), (offsets[0] + 1, 33), (10**6, 33), (2**64 - 1, 33), (offsets[0], 2**50)):
         with pytest.raises(LatentsmithError, match="is damaged or cut short"):
             blobs.read_blob(file.path, offset, count, torch.float16)
 
@@ -236,7 +236,11 @@ def some_layers():
 def test_palettes_are_as_good_as_the_exact_k_means_of_coremltools(bits):
     from coremltools.optimize.coreml._quantization_passes import palettize_weights
 
-    for layer in (each.half().flatten() for each in some_layers()):
+    rng, layers = random.Random(bits), some_layers()
+    for seed in range({2: 40, 4: 15, 6: 3, 8: 0}[bits]):  # Theirs takes long for many colours.
+        outliers = [rng.gauss(0, 1) * 10 ** rng.uniform(-1, 1) for _ in range(rng.randint(1, 2 * 2**bits))]
+        layers.append(torch.cat([draw(10_000, seed=seed) / 50, torch.tensor(outliers)]))
+    for layer in (each.half().flatten()[-10_000:] for each in layers):  # The fewest for which theirs is exact.
         best = palettize_weights.compress(layer.numpy(), "KMEANS", bits)
         errors = [
             (each.double() - layer).square().sum()

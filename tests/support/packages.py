@@ -1,17 +1,57 @@
 """Core ML packages as coremltools reads them, and the stock networks that they should equal."""
 
+import json
 import math
+import shutil
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
 
+import diffusers
 import numpy as np
 import torch
+import transformers
 
 from latentsmith.exporters import capture
-from latentsmith.exporters.coreml.mil.library import coremltools
+from latentsmith.exporters.coreml import compiling, running, verification
+from latentsmith.exporters.coreml.contents import checksums
+from latentsmith.exporters.coreml.manifest import read_manifest
+from latentsmith.exporters.coreml.mil.evaluator import Evaluator
+from latentsmith.exporters.coreml.mil.quiet_coremltools import coremltools
+from latentsmith.exporters.coreml.mil.reading import read_package
 from latentsmith.exporters.coreml.running import Runner
+from support import stock
 
 PASS_DB = 50
 DTYPES = {65552: torch.float16, 65568: torch.float32}  # ArrayFeatureType's codes.
 _GRAPHS = {}
+
+
+def write_minimal(folder):
+    """An SD1.5 with one of each kind of block. Tracing takes most of an export's time, and it has little to trace."""
+    torch.manual_seed(0)
+    tokenizer, sizes = stock.clip()["tokenizer"], {"hidden_size": 16, "intermediate_size": 160, "num_hidden_layers": 1}
+    text = transformers.CLIPTextConfig(
+        vocab_size=len(tokenizer), bos_token_id=0, eos_token_id=2, num_attention_heads=2, **sizes
+    )
+    shared = {"layers_per_block": 1, "norm_num_groups": 4, "sample_size": 8}
+    vae = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    unet = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2, "attention_head_dim": 2}
+    diffusers.StableDiffusionPipeline(
+        vae=diffusers.AutoencoderKL(block_out_channels=[8, 8], **vae, **shared),
+        text_encoder=transformers.CLIPTextModel(text),
+        tokenizer=tokenizer,
+        unet=diffusers.UNet2DConditionModel(block_out_channels=[8, 16], cross_attention_dim=16, **unet, **shared),
+        scheduler=diffusers.PNDMScheduler.from_config(stock.SD_SCHEDULER),
+        **stock.NO_CHECKER,
+    ).save_pretrained(folder)
+    return folder
+
+
+def minimal(tmp_path_factory):
+    """Its folder, which tests must not change. It draws at 16 px."""
+    folder = tmp_path_factory.getbasetemp() / "minimal"
+    return folder if folder.exists() else write_minimal(folder)
 
 
 def remembered_capture(stage, **options):
@@ -28,6 +68,54 @@ def remembered_capture(stage, **options):
 def find(folder, ending):
     [path] = folder.glob(f"*{ending}.mlpackage")
     return path
+
+
+def contents(folder):
+    """coremltools rewrites a package's index whenever it opens one."""
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != "Manifest.json")
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def reseal(folder, **changes):
+    """Make the manifest vouch for the files as they are now, as if an export had written them so."""
+    read_manifest(folder).model_copy(update={"files": checksums(folder)} | changes).write(folder)
+
+
+def pretend_to_be_a_mac(patch):
+    """Stand-ins for Xcode's compiler and for Core ML. They show how the two are called, and not what they would do."""
+    state = SimpleNamespace(loaded=[], fault=None)
+
+    def xcrun(command, **options):
+        assert command[0] == "xcrun" and not options.get("shell")
+        if command[1] == "--find" or state.fault == "compiler":
+            failed = state.fault == ("xcode" if command[1] == "--find" else "compiler")
+            return subprocess.CompletedProcess(command, int(failed), "", "no such layer")
+        source, folder = map(Path, command[3:])
+        made = shutil.copytree(source, folder / f"{source.stem}.mlmodelc")
+        shutil.copytree(next(source.rglob("weights")), made / "weights")
+        schema = [{"name": var.name, "shape": str(list(var.shape))} for var in read_package(source).inputs]
+        (made / "metadata.json").write_text(json.dumps([{"inputSchema": [] if state.fault == "schema" else schema}]))
+        return subprocess.CompletedProcess(command, 0, "", "")
+
+    class Model:
+        def __init__(self, path, compute_units):
+            if state.fault == "loading":
+                raise Exception("no plan")
+            state.loaded.append((Path(path).name, compute_units.name))
+            self.program = read_package(Path(path))
+
+        def predict(self, arrays):
+            inputs = {name: torch.from_numpy(array) for name, array in arrays.items()}
+            assert {n: (v.shape, v.dtype) for n, v in inputs.items()} == {
+                v.name: (v.shape, v.dtype) for v in self.program.inputs
+            }
+            return {n: v.numpy() * (state.fault != "results") for n, v in Evaluator(self.program)(inputs).items()}
+
+    for module, name in ((running, "has_core_ml"), (verification, "has_core_ml"), (compiling, "is_recent_mac")):
+        patch.setattr(module, name, lambda: True)
+    patch.setattr(compiling, "subprocess", SimpleNamespace(run=xcrun, CompletedProcess=subprocess.CompletedProcess))
+    patch.setattr(coremltools().models, "CompiledMLModel", Model)
+    return state
 
 
 def spec(path):

@@ -1,8 +1,7 @@
 """Writing the packages of an export, one network at a time, with the results that they will be checked against."""
 
 import json
-import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,20 +14,19 @@ from latentsmith.errors import LatentsmithError
 from latentsmith.exporters.capture import Tensors
 from latentsmith.exporters.coreml import interface, naming
 from latentsmith.exporters.coreml.chunks import halves
-from latentsmith.exporters.coreml.manifest import CHECKS, Model
+from latentsmith.exporters.coreml.manifest import CHECKS, Model, Size
 from latentsmith.exporters.coreml.mil.evaluator import Evaluator
 from latentsmith.exporters.coreml.mil.package import (
     Metadata,
     Palettized,
     WeightFile,
-    link_or_copy,
     write_package,
     write_weights,
 )
 from latentsmith.exporters.coreml.mil.program import Program, Weight
-from latentsmith.exporters.coreml.options import Size
 from latentsmith.exporters.coreml.palettes import Bits, as_stored, palettizable, palettize, stored_bytes
 from latentsmith.exporters.coreml.parts import Part, TextPart
+from latentsmith.exporters.coreml.running import check_memory, has_core_ml
 from latentsmith.exporters.coreml.sensitivity import choose_bits, measure_layers
 from latentsmith.exporters.coreml.verification import Check, decibels
 from latentsmith.exporters.source import Source
@@ -43,13 +41,27 @@ class Packager:
         self._folder, self._source, self._verify = folder, source, verify
         self._encoded: list[Tensors] = []  # The example prompt, from each text encoder so far.
 
-    def add(self, part: Part) -> list[Model]:
+    def write(self, parts: Sequence[Part]) -> list[Model]:
+        """All are translated first, so that whatever cannot be done is known before any weights are read."""
+        translated = [(part, self._translate(part)) for part in parts]
+        return [model for part, programs in translated for model in self._add(part, programs)]
+
+    def _translate(self, part: Part) -> dict[Size, Program]:
         note(f"Converting the {part.name}")
-        sizes = part.options.sizes if part.has_size else part.options.sizes[:1]
+        programs = {}
+        for size in part.options.sizes if part.has_size else part.options.sizes[:1]:
+            programs[size] = part.translate(part.inputs(size))
+            if part.is_tuned or (self._verify and not has_core_ml()):
+                without = "leave out --target-psnr" if part.is_tuned else "skip the check with --no-verify"
+                check_memory(programs[size], f"the {part.name}", f"Lower --size or --batch-size, or {without}.")
+        return programs
+
+    def _add(self, part: Part, programs: Mapping[Size, Program]) -> list[Model]:
+        note(f"Writing the {part.name}")
+        sizes = list(programs)
         inputs = {size: part.inputs(size, self._text()) for size in sizes}
-        programs = {size: part.translate(inputs[size]) for size in sizes}
-        is_tuned = part.takes_palettes and part.options.target_psnr is not None
-        is_checked = self._verify or is_tuned or all(_products(each) < QUICK_PRODUCTS for each in programs.values())
+        is_quick = all(_products(each) < QUICK_PRODUCTS for each in programs.values())
+        is_checked = self._verify or part.is_tuned or is_quick
         checks = {size: Check(inputs[size], _exact(part, inputs[size]), {}) for size in sizes if is_checked}
         if isinstance(part, TextPart) and checks:
             self._encoded.append(checks[sizes[0]].exact)
@@ -59,7 +71,7 @@ class Packager:
         if part.options.target_psnr is not None and layers:
             bits = self._tuned_bits(part, part.options.target_psnr, programs, checks)
         files: list[WeightFile] = []
-        return [self._write(part, size, programs[size], bits, checks.get(size), files) for size in sizes]
+        return [self._write_at(part, size, programs[size], bits, checks.get(size), files) for size in sizes]
 
     def _text(self) -> Conditioning | None:
         towers = self._source.family.text.towers
@@ -79,22 +91,22 @@ class Packager:
         width, height = (min(side, SENSITIVITY_CELLS * part.family.size_multiple) for side in first)
         alone = replace(part, options=replace(part.options, batch_size=1))
         layers = palettizable(programs[first])
-        errors = measure_layers(alone, alone.inputs((width, height), self._text()), layers)
+        errors = partial(measure_layers, alone, alone.inputs((width, height), self._text()), layers)
         return choose_bits(part.name, layers, errors, target, measure)
 
-    def _write(
+    def _write_at(
         self, part: Part, size: Size, program: Program, bits: Bits, check: Check | None, files: list[WeightFile]
     ) -> Model:
         """`files` gathers the part's weight files, which its other sizes share."""
-        own_size, home = size if part.has_size else None, self._folder / naming.folder_for(part.options, size)
+        own_size = size if part.has_size else None
+        homes = sorted({naming.folder_for(part.options, each) for each in ([size] if own_size else part.options.sizes)})
         names = naming.package_names(self._source, part, own_size)
         for name, piece in zip(names, halves(program, bits) if naming.is_chunked(part) else [program], strict=True):
             if not any(file.holds(piece) for file in files):
-                files.append(write_weights(home / name, _stored(piece, bits)))
-            write_package(home / name, piece, next(f for f in files if f.holds(piece)), self._metadata(part))
-            others = set() if own_size else {naming.folder_for(part.options, each) for each in part.options.sizes}
-            for other in {self._folder / each for each in others} - {home}:
-                shutil.copytree(home / name, other / name, copy_function=link_or_copy)
+                files.append(write_weights(self._folder / homes[0] / name, _stored(piece, bits)))
+            shared = next(file for file in files if file.holds(piece))
+            for home in homes:
+                write_package(self._folder / home / name, piece, shared, self._metadata(part))
 
         path = f"{CHECKS}/{part.name}{f'_{size[0]}x{size[1]}' if own_size else ''}.safetensors"
         if check:

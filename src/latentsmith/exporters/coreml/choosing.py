@@ -49,7 +49,7 @@ def choose_parts(
 def _controlnet_part(name: PathLike, family: Family, options: Options) -> Part:
     files = open_controlnet(name, family)
     part = ControlNetPart(f"ControlNet_{model_id(files.repository)}", files, family, options)
-    networks: list[Any] = [part.empty(), family.empty_denoiser()]
+    networks: list[Any] = [part.empty(), family.denoiser_outline()]
     its, wanted = (
         {key: each.config.get(key) for key in SHARED_WITH_UNET}
         | {"residuals' channels": [shape[1] for shape in residual_shapes(each, (1, 1, 1, 1))]}

@@ -6,16 +6,20 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from latentsmith.errors import LatentsmithError, some
-from latentsmith.exporters.coreml.manifest import RESOURCES, VOCABULARY, Manifest, changed_files, read_manifest
+from latentsmith.exporters.coreml.contents import find_damage, foreign_files
+from latentsmith.exporters.coreml.manifest import RESOURCES, VOCABULARY, Manifest, read_manifest
 from latentsmith.exporters.coreml.mil.package import link_or_copy
+from latentsmith.exporters.coreml.mil.quiet_coremltools import coremltools
 from latentsmith.exporters.coreml.mil.reading import read_package
-from latentsmith.exporters.coreml.running import has_core_ml
-from latentsmith.exporters.coreml.verification import Verdict, check_packages, not_verified
-from latentsmith.runtime.files import PathLike, atomic, local_path, remove
+from latentsmith.exporters.coreml.running import is_recent_mac
+from latentsmith.exporters.coreml.verification import check_packages, skipped
+from latentsmith.exporters.manifests import Verdict
+from latentsmith.runtime.files import PathLike, atomic, local_path, writing
 from latentsmith.runtime.progress import note
 
 COMPILED_WEIGHTS = "weights/weight.bin"
@@ -24,11 +28,13 @@ COMPILED_WEIGHTS = "weights/weight.bin"
 def compile(export: PathLike, *, no_verify: bool = False) -> dict[str, Any]:
     """On a Mac, compile the packages of a Core ML export into its Resources folder, and run what was compiled."""
     folder = local_path(export, "The export")
-    manifest = read_manifest(folder)
-    check_compiler(folder, manifest.options["layout"])
-    if changed := changed_files(folder, manifest):
-        raise LatentsmithError(f"In {folder}, these are not as they were written: {some(changed, 3)}. Copy it again.")
-    verdict = compile_and_check(folder, manifest, not no_verify)
+    check_compiler(folder, read_manifest(folder).options["layout"])
+    coremltools()
+    with writing(folder):
+        manifest = read_manifest(folder)  # An export may have replaced it while this waited.
+        if damage := find_damage(folder, manifest):
+            raise LatentsmithError(f"{folder} cannot be compiled. {damage}")
+        verdict = compile_and_check(folder, manifest, not no_verify)
     if "remedy" in verdict and not no_verify:
         note(f"The compiled models were not run, because {folder} was exported with --no-verify.")
     return {"out": str(folder)} | verdict
@@ -37,7 +43,7 @@ def compile(export: PathLike, *, no_verify: bool = False) -> dict[str, Any]:
 def check_compiler(folder: Path, layout: str) -> None:
     if layout != "apple":
         raise LatentsmithError("ComfyUI-CoreMLSuite loads packages, so only --layout apple is compiled.")
-    if not has_core_ml():
+    if not is_recent_mac():
         raise LatentsmithError(
             "Compiling needs macOS 13 or later, with Xcode. Export without --compile, copy the folder to the Mac, "
             f"and there run: latentsmith compile {shlex.quote(folder.name)}\n"
@@ -51,26 +57,28 @@ def check_compiler(folder: Path, layout: str) -> None:
 
 
 def compile_and_check(folder: Path, manifest: Manifest, verify: bool, device: str | None = None) -> Verdict:
-    """Compiled models that fail their check are not kept."""
-    made = [folder / variant.folder / RESOURCES for variant in manifest.variants]
-    ours = {".DS_Store", *VOCABULARY, *(name.partition("/")[0] for model in manifest.models for name in model.compiled)}
-    if added := [str(path) for resources in made for path in resources.glob("*") if path.name not in ours]:
+    """Compiled models take their name, and the place of earlier ones, only once they have passed their check."""
+    names = {variant.folder: Path(variant.folder, RESOURCES).as_posix() for variant in manifest.variants}
+    inside = tuple(f"{name}/" for name in names.values())
+    if added := [name for name in foreign_files(folder, manifest) if name.startswith(inside)]:
         raise LatentsmithError(f"Compiling replaces {RESOURCES}, and would remove {some(added, 3)}. Move it out first.")
-    for resources, variant in zip(made, manifest.variants, strict=True):
-        with atomic(resources) as scratch:
+    with ExitStack() as unfinished:
+        made = {home: unfinished.enter_context(atomic(folder / name)) for home, name in names.items()}
+        first = made[manifest.variants[0].folder]
+        for variant in manifest.variants:
+            home, scratch = folder / variant.folder, made[variant.folder]
             scratch.mkdir()
             for model in manifest.models_at(variant.size):
                 for package, name in zip(model.packages, model.compiled, strict=True):
-                    _compile_package(resources.parent / package, scratch / name)
-                    _share_weights(scratch / name / COMPILED_WEIGHTS, made[0] / name / COMPILED_WEIGHTS)
-            for name in filter(lambda name: (resources.parent / name).is_file(), VOCABULARY):
-                shutil.copyfile(resources.parent / name, scratch / name)
-    verdict = check_packages(folder, manifest, device) if verify else not_verified(manifest)
-    if verdict["faults"]:
-        for resources in made:
-            remove(resources)
-        raise LatentsmithError(f"The compiled models failed their check, and were not kept. {verdict['faults'][0]}")
-    return verdict | {"resources": [each.relative_to(folder).as_posix() for each in made]}
+                    _compile_package(home / package, scratch / name)
+                    if scratch != first:
+                        _share_weights(scratch / name / COMPILED_WEIGHTS, first / name / COMPILED_WEIGHTS)
+            for name in (name for name in VOCABULARY if (home / name).is_file()):
+                shutil.copyfile(home / name, scratch / name)
+        verdict = check_packages(folder, manifest, device, made) if verify else skipped(manifest)
+        if faults := verdict["faults"]:
+            raise LatentsmithError(f"The compiled models failed their check, and were not kept. {faults[0]}")
+    return verdict | {"resources": list(names.values())}
 
 
 def _compile_package(package: Path, target: Path) -> None:

@@ -9,7 +9,9 @@ from torch import nn
 from latentsmith.encoders.base import Conditioning
 from latentsmith.errors import LatentsmithError, some
 from latentsmith.exporters.coreml import interface
+from latentsmith.exporters.coreml.contents import find_damage
 from latentsmith.exporters.coreml.manifest import PIPELINE, Latents, Manifest, read_manifest
+from latentsmith.exporters.coreml.mil.quiet_coremltools import coremltools
 from latentsmith.exporters.coreml.options import Layout
 from latentsmith.exporters.coreml.running import Runner, check_device, engine
 from latentsmith.exporters.coreml.verification import open_runner
@@ -41,6 +43,7 @@ def sample_packages(
     path = None if out is None else check_output(out)
     check_device(device)
     manifest = read_manifest(folder)
+    coremltools()
     family, normalisation = _open_family(folder, manifest)
     request = make_request(family, seed, manifest.variants[0].size if size is None else size, steps, guidance, sampler)
     if request.size not in (sizes := [variant.size for variant in manifest.variants]):
@@ -48,11 +51,12 @@ def sample_packages(
         raise LatentsmithError(f"{folder} draws only at {held}. Use that --size, or export the model at this one.")
     if negative and not request.uses_negative:
         note("The negative prompt is not used, because it needs guidance above 1, and a model that is not distilled.")
-    note(how := f"The packages are run {engine().description}.")
     models = {model.name: model for model in manifest.models_at(request.size)}
+    _refuse_damage(folder, manifest, [path for name in _needed(family) for path in manifest.paths_of(models[name])])
+    note(how := f"The packages are run {engine().description}.")
 
     def runner(name: str, repeated: bool = False) -> Runner:
-        return open_runner(folder, manifest, models[name], device, repeated)
+        return open_runner(folder, manifest, models[name], device, repeated=repeated)
 
     with explain_out_of_memory("sampling", "Export the model at a smaller --size."):
         encoders = [runner(tower.files.folder) for tower in family.text.towers]
@@ -78,12 +82,21 @@ def sample_packages(
 def _open_family(folder: Path, manifest: Manifest) -> tuple[Family, Latents]:
     """From the configs and tokenizers that the export holds, which is all that a family reads until it loads a part."""
     missing = ["text encoders"]
-    if (folder / PIPELINE).is_dir():
+    if any(name.startswith(f"{PIPELINE}/") for name in manifest.files):
+        _refuse_damage(folder, manifest, [PIPELINE])
         family, held = open_model(folder / PIPELINE), {model.name for model in manifest.models}
-        needed = [*(tower.files.folder for tower in family.text.towers), family.denoiser_folder, "vae_decoder"]
-        if not (missing := [name for name in needed if name not in held]) and manifest.latents:
+        if not (missing := [name for name in _needed(family) if name not in held]) and manifest.latents:
             return family, manifest.latents
     raise LatentsmithError(f"{folder} cannot draw: it has no {some(missing)}. Export it without --components.")
+
+
+def _refuse_damage(folder: Path, manifest: Manifest, within: list[str]) -> None:
+    if damage := find_damage(folder, manifest, within):
+        raise LatentsmithError(f"{folder} cannot draw. {damage}")
+
+
+def _needed(family: Family) -> list[str]:
+    return [*(tower.files.folder for tower in family.text.towers), family.denoiser_folder, "vae_decoder"]
 
 
 def _encode(

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import shutil
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -14,32 +13,24 @@ from latentsmith.exporters.coreml import naming
 from latentsmith.exporters.coreml.building import Packager
 from latentsmith.exporters.coreml.choosing import choose_parts
 from latentsmith.exporters.coreml.compiling import check_compiler, compile_and_check
+from latentsmith.exporters.coreml.contents import checksums, find_damage, holds_only_an_export, size_on_disk
 from latentsmith.exporters.coreml.manifest import (
     PIPELINE,
     VOCABULARY,
     Latents,
     Manifest,
     Variant,
-    changed_files,
-    checksums,
-    holds_only_an_export,
-    is_export,
+    has_manifest,
     read_manifest,
-    size_on_disk,
 )
 from latentsmith.exporters.coreml.mil.attention import Form
-from latentsmith.exporters.coreml.mil.library import coremltools
+from latentsmith.exporters.coreml.mil.quiet_coremltools import coremltools
 from latentsmith.exporters.coreml.options import Layout, Options, check_family, checked_sizes, usual_batch
 from latentsmith.exporters.coreml.parts import ControlNetPart, DecoderPart, Part, UNetPart, is_told_sizes
 from latentsmith.exporters.coreml.running import check_device, engine
-from latentsmith.exporters.coreml.verification import (
-    Verdict,
-    can_be_checked,
-    check_packages,
-    describe_stage,
-    not_verified,
-)
+from latentsmith.exporters.coreml.verification import can_be_checked, check_packages, describe_stage, skipped
 from latentsmith.exporters.destination import check_destination
+from latentsmith.exporters.manifests import Verdict
 from latentsmith.exporters.source import Source
 from latentsmith.families.base import Family
 from latentsmith.families.saving import documents, networks
@@ -69,6 +60,7 @@ def export_coreml(
     dtype: str = "float16",
     device: str | None = None,
 ) -> dict[str, Any]:
+    coremltools()
     family = source.family
     check_family(family)
     batch = usual_batch(family, layout) if batch_size is None else batch_size
@@ -78,8 +70,7 @@ def export_coreml(
     if compile:
         check_compiler(out, layout)
     parts, with_tokenizer = choose_parts(family, options, components, controlnet)
-    coremltools()
-    if not is_export(out):  # One that is may be reused as it stands, whatever has been put beside it.
+    if not has_manifest(out):  # One that is may be reused as it stands, whatever has been put beside it.
         check_destination(out, source, 0, holds_only_an_export)
     _point_out_mismatches(parts, options)
 
@@ -91,7 +82,7 @@ def export_coreml(
         verdict = _finish(out, earlier, verify, compile, device)
     else:
         check_destination(out, source, _least_bytes(parts), holds_only_an_export)
-        if components and is_export(out):
+        if components and has_manifest(out):
             _refuse_to_drop(out, parts)
         with atomic(out) as scratch, explain_out_of_memory("exporting", "Try a smaller --size, or --no-verify."):
             manifest = _build(scratch, source, parts, options, texts, recipe, verify)
@@ -109,7 +100,7 @@ def _point_out_mismatches(parts: Sequence[Part], options: Options) -> None:
         note("This UNet takes no residuals. For one that can be used with the ControlNet, add --controlnet-inputs.")
     needs_pairs = has_controlnet or (has_unet and (options.controlnet_inputs or is_told_sizes(parts[0].family)))
     if needs_pairs and options.layout == "apple" and options.batch_size != 2:
-        note("Apple's Swift pipeline runs SDXL and ControlNets only with --batch-size 2.")
+        note("Apple's Swift pipeline runs this export only with --batch-size 2.")
     if has_unet and options.layout == "apple":
         family = parts[0].family
         if family.denoiser_files.config.get("time_cond_proj_dim"):
@@ -117,7 +108,8 @@ def _point_out_mismatches(parts: Sequence[Part], options: Options) -> None:
         if family.scheduler_config.get("prediction_type") == "v_prediction":
             note("This model predicts v, so the program that runs it needs a scheduler that does too.")
         if options.controlnet_inputs:
-            note("Swift loads this UNet only when a ControlNet is chosen, and never for SDXL.")
+            never = f", and it has none for {family.name}" if is_told_sizes(family) else ""
+            note(f"Swift loads this UNet only when a ControlNet is chosen{never}.")
 
 
 def _refuse_to_drop(out: Path, parts: Sequence[Part]) -> None:
@@ -141,9 +133,9 @@ def _recipe(source: Source, parts: Sequence[Part], options: Options, texts: Mapp
 
 
 def _reusable(out: Path, recipe: str, verify: bool) -> Manifest | None:
-    if not is_export(out) or (manifest := read_manifest(out)).recipe != recipe:
+    if not has_manifest(out) or (manifest := read_manifest(out)).recipe != recipe:
         return None
-    return manifest if (can_be_checked(manifest) or not verify) and not changed_files(out, manifest) else None
+    return manifest if (can_be_checked(manifest) or not verify) and not find_damage(out, manifest) else None
 
 
 def _least_bytes(parts: Sequence[Part]) -> int:
@@ -151,8 +143,10 @@ def _least_bytes(parts: Sequence[Part]) -> int:
 
     def bits(part: Part) -> int:
         if not part.takes_palettes:
-            return 8  # Each half of a VAE holds about half of its weights.
-        return 2 if part.options.target_psnr else part.options.bits
+            return 4 * part.dtype.itemsize  # Each half of a VAE holds about half of its weights.
+        if part.options.bits != 16:
+            return part.options.bits
+        return 2 if part.is_tuned else 8 * part.dtype.itemsize
 
     return sum(math.prod(weight.shape) * bits(part) for part in parts for weight in part.weights.values()) // 8
 
@@ -175,8 +169,7 @@ def _build(
         (folder / PIPELINE / name).write_bytes(data)
     if texts:
         _write_vocabulary(source.family, homes)
-    packager = Packager(folder, source, verify)
-    models = [model for part in parts for model in packager.add(part)]
+    models = Packager(folder, source, verify).write(parts)
     manifest = Manifest(
         source=source.description,
         recipe=recipe,
@@ -196,11 +189,15 @@ def _latents(decoder: DecoderPart) -> Latents:
 
 
 def _write_vocabulary(family: Family, homes: Sequence[Path]) -> None:
-    """As the two files that Swift reads, which not every model comes with. SDXL's tokenizers share a vocabulary."""
-    load_tokenizer(family.text.towers[0].tokenizer_files).backend_tokenizer.model.save(str(homes[0]))
-    for home in homes[1:]:
-        for name in VOCABULARY:
-            shutil.copyfile(homes[0] / name, home / name)
+    """As the two files that Swift reads, which not every model comes with. It takes one pair for all its encoders.
+
+    The tokenizer can save them itself, but does not say why a write fails.
+    """
+    model = json.loads(load_tokenizer(family.text.towers[0].tokenizer_files).backend_tokenizer.to_str())["model"]
+    merges = "".join(f"{line}\n" for line in ("#version: 0.2", *map(" ".join, model["merges"])))
+    for home in homes:
+        for name, text in zip(VOCABULARY, (json.dumps(model["vocab"], ensure_ascii=False), merges), strict=True):
+            (home / name).write_bytes(text.encode())
 
 
 def _finish(folder: Path, manifest: Manifest, verify: bool, compile: bool, device: str | None) -> Verdict:
@@ -208,7 +205,7 @@ def _finish(folder: Path, manifest: Manifest, verify: bool, compile: bool, devic
     if compile:
         return compile_and_check(folder, manifest, verify, device)
     if not verify:
-        return not_verified(manifest)
+        return skipped(manifest)
     if not manifest.verdict or manifest.verdict.get("engine") != engine().name:
         manifest.verdict = check_packages(folder, manifest, device)
         if faults := manifest.verdict["faults"]:
@@ -220,13 +217,13 @@ def _finish(folder: Path, manifest: Manifest, verify: bool, compile: bool, devic
 def _summary(out: Path, manifest: Manifest) -> dict[str, Any]:
     packages = [
         {
-            "path": Path(manifest.folder_of(model), name).as_posix(),
+            "path": path,
             "component": model.name,
             "size": model.size and list(model.size),
             "bits_per_weight": model.bits_per_weight,
         }
         for model in manifest.models
-        for name in model.packages
+        for path in manifest.paths_of(model)
     ]
     sizes = [list(variant.size) for variant in manifest.variants]
     return manifest.options | {"sizes": sizes, "packages": packages, "bytes": size_on_disk(out)}

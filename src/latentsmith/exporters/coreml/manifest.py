@@ -1,30 +1,21 @@
 """The file that says what an export holds, what it was made from and how it was checked. It needs no coremltools."""
 
-import hashlib
 import json
-from collections.abc import Iterator
-from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import Annotated, Any, Self
+from pathlib import Path
+from typing import Any
 
 import xxhash
-from pydantic import AfterValidator, BaseModel, model_validator
+from pydantic import BaseModel, model_validator
 
-from latentsmith.errors import LatentsmithError, explain_os_errors
+from latentsmith.errors import LatentsmithError
+from latentsmith.exporters.manifests import Name, Verdict, parse_manifest
 from latentsmith.runtime.files import write_atomically
 
 FORMAT = 1
 MANIFEST, CHECKS, PIPELINE, RESOURCES = "coreml.json", "checks", "pipeline", "Resources"
 VOCABULARY = ("vocab.json", "merges.txt")
+SIGNS_OF_A_MODEL = ("model_index.json", "config.toml")  # A diffusers folder's, and a run's.
 Size = tuple[int, int]
-
-
-def _inside(name: str) -> str:
-    if PureWindowsPath(name).anchor or ".." in PureWindowsPath(name).parts:
-        raise ValueError(f"{name} is outside the export")
-    return name
-
-
-Name = Annotated[str, AfterValidator(_inside)]
 
 
 class Model(BaseModel):
@@ -56,7 +47,7 @@ class Latents(BaseModel):
 
 
 class Manifest(BaseModel):
-    """`recipe` is a digest of all the weights, configs and options. `files` has the checksum of each file."""
+    """`recipe` is a digest of all the weights, configs and options. `files` has the XXH3-128 of each file."""
 
     format: int = FORMAT
     source: dict[str, Any]
@@ -66,14 +57,7 @@ class Manifest(BaseModel):
     models: list[Model]
     latents: Latents | None
     files: dict[Name, str]
-    verdict: dict[str, Any] | None = None
-
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
-        sizes = {variant.size for variant in self.variants}
-        if not sizes or "layout" not in self.options or any(model.size not in (None, *sizes) for model in self.models):
-            raise ValueError("its sizes or options are incomplete")
-        return self
+    verdict: Verdict | None = None
 
     def models_at(self, size: Size) -> list[Model]:
         return [model for model in self.models if model.size in (None, size)]
@@ -81,77 +65,47 @@ class Manifest(BaseModel):
     def folder_of(self, model: Model) -> str:
         return next(variant.folder for variant in self.variants if model.size in (None, variant.size))
 
+    def paths_of(self, model: Model) -> list[str]:
+        """Of its packages, from the export's folder."""
+        return [Path(self.folder_of(model), name).as_posix() for name in model.packages]
+
     def write(self, folder: Path) -> None:
-        write_atomically(folder / MANIFEST, self.model_dump_json(indent=2) + "\n")
+        fields = json.loads(self.model_dump_json())
+        write_atomically(folder / MANIFEST, json.dumps(fields | {"checksum": _checksum(fields)}, indent=2) + "\n")
 
 
-def is_export(folder: Path) -> bool:
+class _Stored(Manifest):
+    """Its own checksum vouches for every field, so that nothing after this need doubt one."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _is_as_written(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if fields.pop("checksum", None) != _checksum(fields):
+            raise ValueError("it does not match its checksum")
+        return fields
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    """Of the values, so that other line endings or indentation change nothing."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(fields, sort_keys=True).encode())
+
+
+def has_manifest(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
 
 
+def is_export(folder: Path) -> bool:
+    """Whether it is meant as one. Part of a copy, or another converter's folder, should be reported as that."""
+    if has_manifest(folder):
+        return True
+    return any(folder.glob("*.mlpackage")) and not any((folder / name).exists() for name in SIGNS_OF_A_MODEL)
+
+
 def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
-    if not is_export(folder):
-        raise LatentsmithError(f"{folder} is not a Core ML export. Make one with `latentsmith export --to coreml`.")
-    with explain_os_errors(f"read {path}"):
-        data = path.read_bytes()
-    try:
-        if (found := json.loads(data)["format"]) > FORMAT:
-            raise LatentsmithError(f"{path} has format {found}, and this latentsmith reads {FORMAT}. Upgrade it.")
-        return Manifest.model_validate_json(data)
-    except (ValueError, KeyError, TypeError) as error:
-        raise LatentsmithError(f"{path} is damaged. Remove {folder}, and export the model again.") from error
-
-
-def checksums(folder: Path) -> dict[str, str]:
-    """Of each file that was written. A package's own manifest is left out, since Xcode rewrites it."""
-    by_file: dict[object, str] = {}  # Linked files are read once.
-    found = {}
-    for name in sorted(_files(folder)):
-        if name != MANIFEST and not name.endswith(".mlpackage/Manifest.json"):
-            found[name] = _checksum(folder / name, by_file)
-    return found
-
-
-def changed_files(folder: Path, manifest: Manifest) -> list[str]:
-    by_file: dict[object, str] = {}
-    return [
-        name
-        for name, checksum in manifest.files.items()
-        if not (folder / name).is_file() or _checksum(folder / name, by_file) != checksum
-    ]
-
-
-def holds_only_an_export(folder: Path) -> bool:
-    """Whether replacing it would lose nothing that an export did not put there."""
-    if not is_export(folder):
-        return False
-    manifest = read_manifest(folder)
-    whole = {
-        PurePosixPath(variant.folder, name)
-        for variant in manifest.variants
-        for model in manifest.models_at(variant.size)
-        for name in (*model.packages, *(f"{RESOURCES}/{each}" for each in (*model.compiled, *VOCABULARY)))
-    }
-    paths = (PurePosixPath(name) for name in _files(folder) if name not in (MANIFEST, *manifest.files))
-    return all(path.name == ".DS_Store" or not whole.isdisjoint([path, *path.parents]) for path in paths)
-
-
-def size_on_disk(folder: Path) -> int:
-    return sum({_identity(folder / name): (folder / name).stat().st_size for name in _files(folder)}.values())
-
-
-def _files(folder: Path) -> Iterator[str]:
-    return (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
-
-
-def _identity(path: Path) -> object:
-    return path.stat().st_ino or path  # Some file systems number every file 0.
-
-
-def _checksum(path: Path, by_file: dict[object, str]) -> str:
-    with explain_os_errors(f"read {path}"):
-        if (identity := _identity(path)) not in by_file:
-            with path.open("rb") as stream:
-                by_file[identity] = hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
-    return by_file[identity]
+    if not has_manifest(folder):
+        cause = "It is part of a copy, or another program made it. " if is_export(folder) else ""
+        raise LatentsmithError(
+            f"{folder} is not a Core ML export: it has no {MANIFEST}. {cause}"
+            "Make one with `latentsmith export --to coreml`."
+        )
+    return parse_manifest(folder / MANIFEST, _Stored, FORMAT)

@@ -3,13 +3,15 @@
 import re
 from pathlib import Path, PurePath
 
-from latentsmith.exporters.coreml.options import Options, Size, is_unet
+from latentsmith.exporters.coreml.manifest import Size
+from latentsmith.exporters.coreml.options import Options, is_unet
 from latentsmith.exporters.coreml.parts import ControlNetPart, Part, is_refiner
 from latentsmith.exporters.source import Source
 from latentsmith.runtime.files import is_url
 from latentsmith.weights.repository import Repository
 from latentsmith.weights.single_file import WeightFile
 
+MAX_STEM_BYTES = 150  # A name may have 255, and the part, the size and the options need the rest.
 FORMS = {"original": "orig", "split-einsum": "se", "split-einsum-v2": "se2"}  # In the Suite's names.
 COMPILED = {  # From the end of a package's name to its name for Swift.
     "text_encoder": "TextEncoder",
@@ -32,7 +34,7 @@ def version_of(repository: Repository) -> str:
 
 
 def model_id(repository: Repository) -> str:
-    return _safe(version_of(repository))
+    return _short(_safe(version_of(repository)))
 
 
 def package_names(source: Source, part: Part, size: Size | None) -> list[str]:
@@ -78,7 +80,8 @@ def _comfy_name(source: Source, part: Part, size: Size | None) -> str:
     options = part.options
     # A run's LoRA is always lora.safetensors, so it goes by its run's name.
     loras = (each.path.parent.name if each.path.stem == "lora" else each.path.name for each in source.loras)
-    words = [_cut(Path(version_of(source.base.located.repository)).name), *sorted(map(_cut, loras))]
+    model = _cut(Path(version_of(source.base.located.repository)).name)
+    words = [_short("_".join([model, *sorted(map(_cut, loras))]))]
     if size:
         words.append(f"{options.batch_size if part.denoises else 1}x{size[0]}x{size[1]}")
     if part.denoises:
@@ -92,5 +95,9 @@ def _cut(name: str) -> str:
     return _safe(name.partition(".")[0]).replace(" ", "_")
 
 
+def _short(name: str) -> str:
+    return name.encode()[:MAX_STEM_BYTES].decode(errors="ignore")
+
+
 def _safe(name: str) -> str:
-    return re.sub(r'[\x00-\x1f<>:"/\\|?*]', "_", name)
+    return re.sub(r'[\x00-\x1f\ud800-\udfff<>:"/\\|?*]', "_", name)

@@ -6,17 +6,18 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from latentsmith.errors import LatentsmithError, did_you_mean
+from latentsmith.exporters.coreml.manifest import Size
 from latentsmith.exporters.coreml.mil.attention import Form
 from latentsmith.exporters.coreml.palettes import BITS
+from latentsmith.exporters.sizes import distinct_sizes
 from latentsmith.families.base import Family
 from latentsmith.families.text import LanguageTower
 from latentsmith.families.unet import UNetFamily
 from latentsmith.sampling.request import Size as SizeChoice
-from latentsmith.sampling.request import make_request
 
-Size = tuple[int, int]
 Layout = Literal["apple", "comfy"]
 MAX_BATCH = 64
+MAX_AREA = (2048, 2048)  # There the attention of a VAE already has 2³² scores, and they grow as the area squared.
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ def check_family(family: Family) -> None:
     reads_plainly = all(isinstance(tower, LanguageTower) for tower in text.towers) and not text.shares_rows
     if not (is_unet(family) or reads_plainly):
         raise LatentsmithError(
-            f"{family.name} cannot be exported to Core ML, which takes SD1.5, LCM, SDXL, its refiner and FLUX.2 klein."
+            f"{family.name} cannot be exported to Core ML, because its way of reading text has no translation. "
+            "docs/coreml.md lists the models that can."
         )
 
 
@@ -75,10 +77,14 @@ def usual_batch(family: Family, layout: str) -> int:
 
 
 def checked_sizes(family: Family, chosen: SizeChoice | Sequence[SizeChoice]) -> tuple[Size, ...]:
-    is_one = isinstance(chosen, str | int) or (isinstance(chosen, tuple) and [type(n) for n in chosen] == [int, int])
-    listed: list[Any] = [chosen] if is_one else list(chosen) or [None]  # type: ignore[arg-type]
-    sizes = tuple(dict.fromkeys(make_request(family, 0, each).size for each in listed))
-    halvings = len(family.empty_denoiser().get_submodule("down_blocks")) - 1 if is_unet(family) else 0  # type: ignore[arg-type]
+    sizes = distinct_sizes(family, chosen)
+    for width, height in sizes:
+        if width * height > math.prod(MAX_AREA):
+            raise LatentsmithError(
+                f"A Core ML export draws at most the pixels of {MAX_AREA[0]}x{MAX_AREA[1]}, and {width}x{height} has "
+                "more. Give a smaller --size."
+            )
+    halvings = len(family.denoiser_outline().get_submodule("down_blocks")) - 1 if is_unet(family) else 0  # type: ignore[arg-type]
     multiple = family.size_multiple * 2**halvings
     for width, height in sizes:
         if width % multiple or height % multiple:

@@ -20,6 +20,7 @@ MIN_VALUES = 2048  # Layers of this size or less are left alone, as coremltools 
 BLOCK = 2**17  # NumPy widens indices to 64 bits. Taking this many at a time keeps them in the cache.
 # How many clusters' widths a boundary may move in each round, and how many places it tries.
 REACHES, CHOICES = (2.0, 1.0, 1.0, 0.4, 0.1), 13
+FEW_CLUSTERS, STARTS = 16, 64  # So few may each begin anywhere, among this many places.
 
 _PATTERNS = np.concatenate([np.arange(0xFBFF, 0x7FFF, -1), np.arange(0x7C00)])  # The finite float16 values, in order.
 _VALUES = _PATTERNS.astype(np.uint16).view(np.float16).astype(np.float64)
@@ -68,9 +69,15 @@ def _centres(values: Floats, counts: Places, clusters: int) -> Floats:
     if len(values) <= clusters:
         return np.pad(values, (0, clusters - len(values)), mode="edge")
     mass, moment = (np.concatenate([[0], np.cumsum(each)]) for each in (counts.astype(np.float64), counts * values))
-    bounds = _first_bounds(values, mass, clusters)
+    if clusters <= FEW_CLUSTERS:  # Whether an outlier is worth one of them cannot be settled by small moves.
+        starts = _first_bounds(values, mass, min(STARTS, len(values)))
+        bounds = _best_bounds(np.tile(starts, (clusters + 1, 1)), mass, moment)
+    else:
+        bounds = _first_bounds(values, mass, clusters)
+    numbers = np.arange(clusters + 1)
     for reach in REACHES:
-        bounds = _better_bounds(bounds, mass, moment, reach)
+        near = np.interp(numbers[:, None] + np.linspace(-reach, reach, CHOICES), numbers, bounds)
+        bounds = _best_bounds(near.round().astype(np.intp), mass, moment)
     return np.diff(moment[bounds]) / np.diff(mass[bounds])
 
 
@@ -92,22 +99,20 @@ def _first_bounds(values: Floats, mass: Floats, clusters: int) -> Places:
     return np.concatenate([[0], inner, [len(values)]])
 
 
-def _better_bounds(bounds: Places, mass: Floats, moment: Floats, reach: float) -> Places:
-    """The best choice of all boundaries from places near each, by dynamic programming (Wang and Song 2011).
+def _best_bounds(near: Places, mass: Floats, moment: Floats) -> Places:
+    """The best choice of all boundaries from a row of places for each, by dynamic programming (Wang and Song 2011).
 
     The squared error is a constant less the sum of moment² / mass over the clusters, so that sum is maximised.
     """
-    numbers = np.arange(len(bounds))
-    near = np.interp(numbers[:, None] + np.linspace(-reach, reach, CHOICES), numbers, bounds).round().astype(np.intp)
-    near[0], near[-1] = bounds[0], bounds[-1]
+    near[0], near[-1] = 0, len(mass) - 1
     masses, moments = (total[near[1:]][:, :, None] - total[near[:-1]][:, None] for total in (mass, moment))
     gains = np.where(masses > 0, moments**2 / np.maximum(masses, 1), -np.inf)  # (cluster, its end, its start)
-    best = np.zeros(CHOICES)
+    best = np.zeros(near.shape[1])
     for gain in gains:
         gain += best
         best = gain.max(1)
     starts, chosen = gains.argmax(2).tolist(), [0]
     for start in reversed(starts):
         chosen.append(start[chosen[-1]])
-    better: Places = near[numbers, chosen[::-1]]
-    return better
+    bounds: Places = near[np.arange(len(near)), chosen[::-1]]
+    return bounds

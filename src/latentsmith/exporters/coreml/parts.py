@@ -17,9 +17,10 @@ from latentsmith.encoders.base import Conditioning
 from latentsmith.errors import LatentsmithError
 from latentsmith.exporters.capture import EXAMPLE_PROMPT, Stage, Tensors, capture, latent_shape
 from latentsmith.exporters.coreml import interface
+from latentsmith.exporters.coreml.manifest import Size
 from latentsmith.exporters.coreml.mil.lowering import lower
 from latentsmith.exporters.coreml.mil.program import Program, Shape, UnsupportedError, Weight
-from latentsmith.exporters.coreml.options import Options, Size, is_unet
+from latentsmith.exporters.coreml.options import Options, is_unet
 from latentsmith.families.autoencoder import Decoder, current_name
 from latentsmith.families.base import Family
 from latentsmith.families.text import ClipTower, Tower
@@ -55,6 +56,11 @@ class Part(ABC):
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.options.dtype]
+
+    @property
+    def is_tuned(self) -> bool:
+        """Whether the bits of its layers are chosen by measuring it."""
+        return self.takes_palettes and self.options.target_psnr is not None
 
     def empty(self) -> nn.Module:
         return build_stock(self.files.config, self.files)
@@ -219,11 +225,12 @@ class VaePart(Part):
 
     @property
     def input_dtype(self) -> torch.dtype:
+        """Swift's pipeline for UNets that are told sizes sends float32."""
         return torch.float32 if is_told_sizes(self.family) else torch.float16
 
     @property
     def dtype(self) -> torch.dtype:
-        """SDXL's VAE overflows float16. A replacement that does not says so in its config."""
+        """The VAE that those UNets come with overflows float16. A replacement that does not says so in its config."""
         is_mended = self.input_dtype == torch.float16 and self.files.config.get("force_upcast") is False
         return torch.float32 if is_told_sizes(self.family) and not is_mended else super().dtype
 

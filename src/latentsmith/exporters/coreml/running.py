@@ -3,21 +3,24 @@
 import platform
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import psutil
 import torch
 
 from latentsmith.errors import LatentsmithError
 from latentsmith.exporters.capture import Tensors
 from latentsmith.exporters.coreml.mil.evaluator import Evaluator
-from latentsmith.exporters.coreml.mil.library import coremltools
 from latentsmith.exporters.coreml.mil.program import Program, UnsupportedError, Var, Weight
+from latentsmith.exporters.coreml.mil.quiet_coremltools import coremltools
 from latentsmith.exporters.coreml.mil.reading import read_package
+from latentsmith.runtime.quiet import quietly
+from latentsmith.weights.fitting import measure_room
 
 Predict = Callable[[Tensors], Tensors]
-OLDEST_MACOS = 13
+OLDEST_DARWIN = 22  # macOS 13. A Python that was built for an older macOS reports every newer one as 10.16.
+CPU = torch.device("cpu")
 
 
 class Engine(NamedTuple):
@@ -38,8 +41,13 @@ TORCH = Engine(
 CORE_ML = Engine("coreml", "in Core ML, on this Mac", 40.0)
 
 
+def is_recent_mac() -> bool:
+    return platform.system() == "Darwin" and int(platform.release().partition(".")[0]) >= OLDEST_DARWIN
+
+
 def has_core_ml() -> bool:
-    return platform.system() == "Darwin" and int(platform.mac_ver()[0].partition(".")[0] or 0) >= OLDEST_MACOS
+    """For a Python that it has no wheel for, coremltools installs without its bridge to Core ML."""
+    return is_recent_mac() and find_spec(f"{coremltools().__name__}.libcoremlpython") is not None
 
 
 def engine() -> Engine:
@@ -49,6 +57,15 @@ def engine() -> Engine:
 def check_device(device: str | None) -> None:
     if device not in (None, "cpu"):
         raise LatentsmithError(f"Core ML picks its own devices, so --device can only be cpu, not {device}.")
+
+
+def check_memory(program: Program, label: str, advice: str) -> None:
+    """Fail now, where the system would otherwise end the process after a long wait, and without a word."""
+    if (needed := Evaluator(program).least_bytes) > (room := measure_room(CPU, idle=True).device):
+        raise LatentsmithError(
+            f"Running {label} in PyTorch needs over {needed / 1e9:.0f} GB of memory, and this machine can spare "
+            f"{room / 1e9:.0f} GB. {advice}"
+        )
 
 
 class Runner:
@@ -66,8 +83,10 @@ class Runner:
         if has_core_ml():
             self._steps = [_CoreMl(*each, device) for each in zip(compiled or packages, self._programs, strict=True)]
         else:
+            for package, program in zip(packages, self._programs, strict=True):
+                check_memory(program, str(package), "Run it on a Mac, or export the model at a smaller --size.")
             needed = 4 * sum(each.count for program in self._programs for each in program.weights.values())
-            keeps = repeated and needed < psutil.virtual_memory().available / 2
+            keeps = repeated and needed < measure_room(CPU).device / 2
             self._steps = [Evaluator(program, cache(_read) if keeps else _read) for program in self._programs]
 
     def __call__(self, inputs: Tensors) -> Tensors:
@@ -96,15 +115,13 @@ class _CoreMl:
         units = library.ComputeUnit["CPU_ONLY" if device else "CPU_AND_NE" if is_split else "CPU_AND_GPU"]
         kind = library.models.CompiledMLModel if path.suffix == ".mlmodelc" else library.models.MLModel
         self._path, self._inputs = path, program.inputs
-        self._model = self._explained(lambda: kind(str(path), compute_units=units))
+        self._model = cache(lambda: kind(str(path), compute_units=units))  # Loading it is part of the first run.
 
     def __call__(self, inputs: Tensors) -> Tensors:
         arrays = {var.name: inputs[var.name].to(var.dtype).contiguous().numpy() for var in self._inputs}
-        outputs = self._explained(lambda: self._model.predict(arrays))
-        return {name: torch.tensor(array, dtype=torch.float32) for name, array in outputs.items()}
-
-    def _explained(self, action: Callable[[], Any]) -> Any:
         try:
-            return action()
+            with quietly():
+                outputs = self._model().predict(arrays)
         except Exception as error:  # coremltools raises bare exceptions.
             raise LatentsmithError(f"Core ML cannot run {self._path}: {error}") from error
+        return {name: torch.tensor(array, dtype=torch.float32) for name, array in outputs.items()}

@@ -18,8 +18,9 @@ from latentsmith.exporters.capture import Tensors
 from latentsmith.exporters.coreml.mil.program import Weight
 from latentsmith.exporters.coreml.palettes import BITS, Bits, as_stored, stored_bytes
 from latentsmith.exporters.coreml.parts import Part
+from latentsmith.exporters.coreml.verification import scored_parts
 
-Errors = dict[str, dict[int, float]]  # For each layer and depth, the mean squared error in the outputs, over peak².
+Errors = dict[str, dict[int, float]]  # For each layer and depth, the sum of mean squared error / peak² over all scores.
 TRIES, NEAR_DECIBELS = 6, 0.5  # The search ends once it is this little above the target.
 
 
@@ -50,7 +51,8 @@ def measure_layers(part: Part, inputs: Tensors, layers: Mapping[str, Weight]) ->
     weights = part.weights | {name: part.weights[name]._replace(read=partial(watched, name)) for name in layers}
     stage, generator = part.reference(inputs, weights), torch.Generator().manual_seed(0)
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
-        outputs = [each for each in stage.call(stage.module, inputs).values() if each.requires_grad]
+        results = stage.call(stage.module, inputs).items()
+        outputs = [each for name, whole in results if whole.requires_grad for each in scored_parts(name, whole)]
     scales = [each.detach().abs().max().clamp(min=1e-30) * math.sqrt(each.numel()) for each in outputs]
     directions = [torch.randn(each.shape, generator=generator) / s for each, s in zip(outputs, scales, strict=True)]
     torch.autograd.backward(outputs, directions)
@@ -72,14 +74,21 @@ class _Watched(torch.autograd.Function):
 
 
 def choose_bits(
-    name: str, layers: Mapping[str, Weight], errors: Errors, target: float, measure: Callable[[Bits], float]
+    name: str,
+    layers: Mapping[str, Weight],
+    errors: Callable[[], Errors],
+    target: float,
+    measure: Callable[[Bits], float],
 ) -> Bits:
-    """`measure` gives the PSNR of a choice. The one that is returned has been measured, and reaches the target."""
+    """`measure` gives the PSNR of a choice. The one that is returned has been measured, and reaches the target.
+
+    `errors` takes long, so it is not called for a target that is out of reach.
+    """
     if (ceiling := measure({})) < target:
         raise LatentsmithError(
             f"The {name} reaches {ceiling:.1f} dB with no palettes at all. Give a --target-psnr below that."
         )
-    ladder, floor = _ladder(layers, errors), _error(ceiling)
+    ladder, floor = _ladder(layers, errors()), _error(ceiling)
     room = _error(target + NEAR_DECIBELS / 2) - floor
     passed, failed, budget = 0, len(ladder) + 1, room  # Rung n is the first n steps of the ladder.
     for _ in range(TRIES):

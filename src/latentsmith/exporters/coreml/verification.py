@@ -6,20 +6,23 @@ cannot hide in their error. What the palettes cost, against the exact weights, i
 
 import math
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from latentsmith.errors import LatentsmithError, UnfinishedError, some
+from latentsmith.errors import LatentsmithError, UnfinishedError
 from latentsmith.exporters.capture import Tensors
-from latentsmith.exporters.coreml.manifest import RESOURCES, Manifest, Model, changed_files, read_manifest
+from latentsmith.exporters.coreml.contents import find_damage
+from latentsmith.exporters.coreml.manifest import RESOURCES, Manifest, Model, read_manifest
+from latentsmith.exporters.coreml.mil.quiet_coremltools import coremltools
 from latentsmith.exporters.coreml.running import Runner, engine, has_core_ml
+from latentsmith.exporters.manifests import Verdict, failed, not_verified
 from latentsmith.runtime.devices import explain_out_of_memory
 from latentsmith.runtime.progress import note, progress_bar
 from latentsmith.runtime.tensor_files import read_tensors, write_tensors
 
-Verdict = dict[str, Any]  # `verified`; `faults` if it ran and failed; `reason` if it did not run.
 BEST_DECIBELS = 150.0  # Beyond float32's precision. It stands for an exact match, since JSON has no infinity.
 COARSE_DECIBELS = 35.0  # Apple's mark. Palettes that fall below it are pointed out.
 
@@ -39,32 +42,30 @@ class Check(NamedTuple):
         return cls(*({key[2]: tensor for key, tensor in named if key[0] == kind} for kind in cls._fields))
 
 
-def decibels(results: Tensors, expected: Tensors) -> float:
-    """Apple's PSNR, 20 log10(peak magnitude / RMS error), of the worst output. One that is not finite scores 0.
+def scored_parts(name: str, output: torch.Tensor) -> list[torch.Tensor]:
+    """A text encoder's first token can be far larger than the others, and would hide them. So they count alone too."""
+    return [output, output[:, 1:]] if name == "hidden_embeds" else [output]
 
-    A text encoder's first token can be far larger than the others, and would hide them. So they are scored alone too.
-    """
+
+def decibels(results: Tensors, expected: Tensors) -> float:
+    """Apple's PSNR, 20 log10(peak magnitude / RMS error), of the worst output. One that is not finite scores 0."""
     scores = [BEST_DECIBELS]
     for name, wanted in expected.items():
         if name not in results or results[name].shape != wanted.shape:
             return 0.0
-        pairs = [(results[name].double() - wanted, wanted)]
-        if name == "hidden_embeds":
-            pairs.append((pairs[0][0][:, 1:], wanted[:, 1:]))
-        for errors, values in pairs:
-            error, peak = float(errors.square().mean().sqrt()), float(values.abs().max())
+        for found, values in zip(scored_parts(name, results[name]), scored_parts(name, wanted), strict=True):
+            error, peak = float((found.double() - values).square().mean().sqrt()), float(values.abs().max())
             if error:
                 scores.append(20 * math.log10(peak / error) if peak > error else 0.0)
     return min(scores)
 
 
 def verify_coreml(folder: Path, *, slow: bool = False) -> Verdict:
-    """Every package is run whatever its size, so `slow` changes nothing."""
+    """Every package is run whatever its size, so `slow` changes nothing. Nothing that is damaged is run."""
     manifest = read_manifest(folder)
-    verdict = check_packages(folder, manifest)
-    if changed := changed_files(folder, manifest):
-        fault = f"These files are not as they were written: {some(changed, 3)}."
-        verdict |= {"verified": False, "faults": [*verdict["faults"], fault]}
+    coremltools()
+    damage = find_damage(folder, manifest)
+    verdict = failed(damage) | {"engine": None} if damage else check_packages(folder, manifest)
     if verdict["faults"]:
         raise UnfinishedError(f"{folder} failed its check. {' '.join(verdict['faults'][:3])}", verdict)
     if verdict["reason"]:
@@ -72,13 +73,18 @@ def verify_coreml(folder: Path, *, slow: bool = False) -> Verdict:
     return verdict
 
 
-def check_packages(folder: Path, manifest: Manifest, device: str | None = None) -> Verdict:
+def check_packages(
+    folder: Path, manifest: Manifest, device: str | None = None, resources: Mapping[str, Path] | None = None
+) -> Verdict:
+    """`resources` are compiled models that do not have their place yet, by the folder of their packages."""
     if not can_be_checked(manifest):
-        return not_verified(manifest)
-    stages = []
-    with progress_bar("Checking", len(manifest.models)) as bar, explain_out_of_memory("checking", "Try --no-verify."):
+        return skipped(manifest)
+    stages, advice = [], "Export it with a smaller --size, or with --no-verify."
+    with progress_bar("Checking", len(manifest.models)) as bar, explain_out_of_memory("checking", advice):
         for model in manifest.models:
-            stages.append(_check(folder, manifest, model, device))
+            runner = open_runner(folder, manifest, model, device, (resources or {}).get(manifest.folder_of(model)))
+            stages.append(_check(model, runner, Check.read(folder / str(model.check))))
+            del runner  # In Core ML it holds the whole network.
             bar.advance()
     faults, used = [stage["fault"] for stage in stages if stage["fault"]], engine()
     how = f"The packages were checked {used.description}."
@@ -97,33 +103,31 @@ def can_be_checked(manifest: Manifest) -> bool:
     return all(model.check for model in manifest.models)
 
 
-def not_verified(manifest: Manifest) -> Verdict:
-    verdict: Verdict = {
-        "verified": False,
-        "reason": "--no-verify was given",
-        "faults": [],
-        "stages": [],
-        "engine": None,
-    }
+def skipped(manifest: Manifest) -> Verdict:
+    verdict = not_verified("--no-verify was given") | {"engine": None}
     remedy = "It holds no results to compare with, so to check it, export it again without that flag."
     return verdict if can_be_checked(manifest) else verdict | {"remedy": remedy}
 
 
-def open_runner(folder: Path, manifest: Manifest, model: Model, device: str | None, repeated: bool = False) -> Runner:
+def open_runner(
+    folder: Path,
+    manifest: Manifest,
+    model: Model,
+    device: str | None,
+    resources: Path | None = None,
+    repeated: bool = False,
+) -> Runner:
     home = folder / manifest.folder_of(model)
-    compiled = [home / RESOURCES / name for name in model.compiled]
+    compiled = [(resources or home / RESOURCES) / name for name in model.compiled]
     is_compiled = has_core_ml() and all(map(Path.is_dir, compiled))
     return Runner([home / name for name in model.packages], compiled if is_compiled else (), device, repeated)
 
 
-def _check(folder: Path, manifest: Manifest, model: Model, device: str | None) -> dict[str, Any]:
+def _check(model: Model, runner: Runner, check: Check) -> dict[str, Any]:
     stage: dict[str, Any] = {"name": model.name, "variant": "x".join(map(str, model.size or ()))}
     stage |= {"decibels": 0.0, "quantized_db": None, "overflows": [], "milliseconds": 0.0}
+    started = time.perf_counter()
     try:
-        check, runner = Check.read(folder / str(model.check)), open_runner(folder, manifest, model, device)
-        if not check.exact or check.inputs.keys() != runner.inputs.keys():
-            raise LatentsmithError(f"{model.check} is not of the {model.label}.")
-        started = time.perf_counter()
         results = runner(check.inputs)
     except LatentsmithError as error:
         return stage | {"fault": str(error)}

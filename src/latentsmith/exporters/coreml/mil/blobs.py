@@ -42,13 +42,14 @@ class BlobWriter:
 
 
 def read_blob(path: Path, offset: int, count: int, dtype: torch.dtype) -> torch.Tensor:
-    tensor = torch.empty(count, dtype=dtype)
+    """Nothing is allocated until the file is known to hold it."""
     with explain_os_errors(f"read {path}"), path.open("rb") as stream:
-        stream.seek(offset)
+        size, length = path.stat().st_size, count * dtype.itemsize
+        stream.seek(min(offset, size))
         *found, start = TENSOR_HEADER.unpack(stream.read(TENSOR_HEADER.size).ljust(TENSOR_HEADER.size))
-        if found == [SENTINEL, DTYPE_CODES.get(dtype), tensor.nbytes] and start < path.stat().st_size:
+        if found == [SENTINEL, DTYPE_CODES.get(dtype), length] and start + length <= size:
             stream.seek(start)
-            if stream.readinto(tensor_bytes(tensor)) == tensor.nbytes:
+            if stream.readinto(tensor_bytes(tensor := torch.empty(count, dtype=dtype))) == length:
                 return tensor
     raise LatentsmithError(f"{path} is damaged or cut short, at byte {offset}. Copy or export it again.")
 

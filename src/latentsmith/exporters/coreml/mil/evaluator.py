@@ -4,6 +4,7 @@ Each operation computes in float32, and its result is rounded to the dtype that 
 rounding that any device must do. A device may also round inside an operation, and that is not modelled.
 """
 
+import math
 import operator
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -33,6 +34,18 @@ class Evaluator:
         self._spent: list[list[str]] = [[] for _ in program.operations]
         for name, place in last_use.items():
             self._spent[place].append(name)
+
+    @property
+    def least_bytes(self) -> int:
+        """Of the values that a run holds at once, in float32."""
+        held = {var.name: math.prod(var.shape) for var in self._program.inputs}
+        most = 0
+        for op, spent in zip(self._program.operations, self._spent, strict=True):
+            held |= {var.name: math.prod(var.shape) for var in op.outputs}
+            most = max(most, sum(held.values()))
+            for name in spent:
+                del held[name]
+        return 4 * most
 
     @torch.no_grad()
     def __call__(self, inputs: Mapping[str, Tensor]) -> Tensors:

@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import torch
 
 from latentsmith.exporters.coreml.mil.blobs import BlobWriter, pack
-from latentsmith.exporters.coreml.mil.library import coremltools
 from latentsmith.exporters.coreml.mil.program import Operand, Operation, Program, Var, Weight
+from latentsmith.exporters.coreml.mil.quiet_coremltools import coremltools
 from latentsmith.runtime.tensor_files import tensor_bytes
 
 SPECIFICATION, OPSET = 7, "CoreML6"  # iOS 16 and macOS 13.
 AUTHOR = "com.apple.CoreML"
+INDEX_FILE = "Manifest.json"
 SPEC_FILE, WEIGHT_FILE = f"Data/{AUTHOR}/model.mlmodel", f"Data/{AUTHOR}/weights/weight.bin"
 WEIGHT_REFERENCE = "@model_path/weights/weight.bin"
 TYPES = {  # MIL's name for each dtype, and the field that holds such a constant.
@@ -96,7 +97,7 @@ def write_package(package: Path, program: Program, weights: WeightFile, metadata
         for name, kind in (("model.mlmodel", "Specification"), ("weights", "Weights"))
     }
     manifest = {"fileFormatVersion": "1.0.0", "itemInfoEntries": entries, "rootModelIdentifier": next(iter(entries))}
-    (package / "Manifest.json").write_text(json.dumps(manifest, indent=4) + "\n")
+    (package / INDEX_FILE).write_text(json.dumps(manifest, indent=4) + "\n")
 
 
 def link_or_copy(source: str | Path, copy: str | Path) -> None:

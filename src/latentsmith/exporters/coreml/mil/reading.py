@@ -9,9 +9,9 @@ import torch
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.exporters.coreml.mil.blobs import read_blob, unpack
-from latentsmith.exporters.coreml.mil.library import coremltools
 from latentsmith.exporters.coreml.mil.package import SPEC_FILE, TYPES, WEIGHT_FILE
 from latentsmith.exporters.coreml.mil.program import Argument, Operand, Operation, Program, Shape, Var, Weight
+from latentsmith.exporters.coreml.mil.quiet_coremltools import coremltools
 
 
 def read_package(package: Path) -> Program:

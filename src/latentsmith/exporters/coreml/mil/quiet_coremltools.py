@@ -1,18 +1,15 @@
 """coremltools, imported without its warnings. It defines the format, and on macOS it runs Core ML."""
 
-import logging
-import warnings
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 from latentsmith.runtime.extras import need
+from latentsmith.runtime.quiet import quietly
 
 
 @cache
 def coremltools() -> Any:
     need("coremltools", "coreml", "Core ML")
-    logging.getLogger("coremltools").setLevel(logging.ERROR)  # It lists every part of itself that needs a Mac.
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with quietly():  # It lists every part of itself that needs a Mac.
         return import_module("coremltools")

@@ -1,0 +1,103 @@
+"""`compile`, and what else happens only on a Mac, through stand-ins for Xcode and Core ML."""
+
+import os
+import platform
+
+import pytest
+from support import packages
+from support.packages import contents
+
+import latentsmith
+from latentsmith import LatentsmithError
+from latentsmith.exporters.coreml import building, compiling, running
+
+pytestmark = pytest.mark.usefixtures("graphs_are_traced_once")
+
+
+@pytest.fixture
+def minimal(tmp_path_factory):
+    return packages.minimal(tmp_path_factory)
+
+
+@pytest.fixture
+def mac(monkeypatch):
+    return packages.pretend_to_be_a_mac(monkeypatch)
+
+
+@pytest.fixture
+def out(minimal, tmp_path):
+    options = {"components": "text_encoder", "size": ["16", "32"], "no_verify": True}
+    latentsmith.export(minimal, to="coreml", out=tmp_path / "out", **options)
+    return tmp_path / "out"
+
+
+def test_compiling_is_refused_off_a_mac_with_the_command_to_run_there(cli, minimal, tmp_path, monkeypatch):
+    monkeypatch.setattr(compiling, "is_recent_mac", lambda: False)
+    monkeypatch.setattr(building.Packager, "write", lambda *_: pytest.fail("it began to convert"))
+    done = cli("export", minimal, "--to", "coreml", "--out", tmp_path / "My Model", "--compile")
+    assert done.code == 2 and "latentsmith compile 'My Model'" in done.err and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("kernel", "has_bridge", "engine"),
+    [("22.1.0", True, "coreml"), ("21.6.0", True, "torch"), ("25.0.0", False, "torch")],
+)
+def test_core_ml_is_used_on_a_recent_mac_whose_coremltools_can_reach_it(monkeypatch, kernel, has_bridge, engine):
+    packages.coremltools()
+    for name, answer in {"system": "Darwin", "release": kernel, "mac_ver": ("10.16", (), "")}.items():
+        monkeypatch.setattr(platform, name, lambda answer=answer: answer)
+    monkeypatch.setattr(running, "find_spec", lambda _: has_bridge or None)
+    assert running.engine().name == engine
+
+
+def test_on_a_mac_it_builds_swifts_folder_and_runs_it(mac, minimal, tmp_path):
+    out, options = (
+        tmp_path / "à b; $(c)",
+        {"components": "text_encoder,unet", "controlnet_inputs": True, "chunks": True},
+    )
+    summary = latentsmith.export(minimal, to="coreml", out=out, compile=True, **options)
+    assert summary["verified"] and summary["engine"] == "coreml"
+    names = ["TextEncoder.mlmodelc", "ControlledUnetChunk1.mlmodelc", "ControlledUnetChunk2.mlmodelc"]
+    assert {path.name for path in (out / "Resources").iterdir()} == {*names, "vocab.json", "merges.txt"}
+    is_split = [
+        any(op.kind == "einsum" for op in packages.read_package(out / "Resources" / n).operations) for n in names
+    ]
+    assert mac.loaded == [
+        (n, "CPU_AND_NE" if split else "CPU_AND_GPU") for n, split in zip(names, is_split, strict=True)
+    ]
+    assert not is_split[0] and any(is_split)
+
+
+COMPILER_FAULTS = {
+    "xcode": "needs the whole of Xcode",
+    "compiler": "could not compile .*: no such layer",
+    "schema": "without a metadata.json that lists its inputs",
+    "loading": "failed their check.*Core ML cannot run .*: no plan",
+    "results": "failed their check",
+}
+
+
+@pytest.mark.parametrize("fault", COMPILER_FAULTS)
+def test_a_failed_compilation_is_explained_and_leaves_what_was_there(mac, out, cli, fault):
+    for _ in ("with nothing compiled", "over an earlier compilation"):
+        before, mac.fault = contents(out.parent), fault
+        with pytest.raises(LatentsmithError, match=COMPILER_FAULTS[fault]):
+            latentsmith.compile(out)
+        assert contents(out.parent) == before
+        mac.fault = None
+        assert cli("compile", out, "--json").json["resources"] == ["16x16/Resources", "32x32/Resources"]
+
+
+def test_compiled_sizes_share_weights_and_only_the_users_own_files_stand_in_the_way(mac, out, minimal, cli):
+    latentsmith.compile(out)
+    assert os.path.samefile(*out.glob("*/Resources/TextEncoder.mlmodelc/weights/weight.bin"))
+    (own := out / "16x16/Resources/TextEncoder.txt").touch()
+    assert "would remove 16x16/Resources/TextEncoder.txt" in cli("compile", out).err
+    own.unlink()
+    assert not latentsmith.export(minimal, to="coreml", out=out, components="text_encoder", no_verify=True)["reused"]
+
+
+def test_part_of_a_copy_is_not_compiled(mac, out, cli):
+    os.truncate(next(out.rglob("weight.bin")), 1000)
+    done = cli("compile", out)
+    assert done.code == 2 and "weight.bin. Copy or export it again" in done.err and not list(out.glob("*/Resources"))
