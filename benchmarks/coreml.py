@@ -88,7 +88,8 @@ def write_model(folder: Path, alias: str) -> Path:
 def measure(label: str, *arguments: object) -> tuple[float, float, float] | None:
     """Wall time, CPU time and peak memory. Each run has an empty cache, so ours always hashes the weights."""
     with tempfile.TemporaryDirectory() as scratch:
-        command = [sys.executable, *(f"{scratch}/out.mlpackage" if each == "OUT" else str(each) for each in arguments)]
+        places = {"OUT": f"{scratch}/out.mlpackage", "FOLDER": f"{scratch}/out"}
+        command = [sys.executable, *(places.get(each, str(each)) for each in arguments)]
         started, environment = time.perf_counter(), os.environ | {"XDG_CACHE_HOME": scratch}
         done = subprocess.run([sys.executable, "-c", LAUNCH, *command], capture_output=True, text=True, env=environment)
         wall = time.perf_counter() - started
@@ -101,7 +102,7 @@ def measure(label: str, *arguments: object) -> tuple[float, float, float] | None
 
 
 def ours(model: Path, *flags: object) -> tuple[float, float, float] | None:
-    export = ["-m", "latentsmith", "export", model, "--to", "coreml", "--out", "OUT", "--components", "unet"]
+    export = ["-m", "latentsmith", "export", model, "--to", "coreml", "--out", "FOLDER", "--components", "unet"]
     return measure(f"latentsmith {model.name} {' '.join(map(str, flags))}", *export, *flags)
 
 

@@ -89,6 +89,8 @@ def test_options_are_checked_in_python_too_and_other_targets_take_none(export, m
         export(attention="SPLIT_EINSUM")
     with pytest.raises(LatentsmithError, match="--chunks does not apply"):
         latentsmith.export(models("sd15"), to="diffusers", out=tmp_path / "out", chunks=True)
+    with pytest.raises(LatentsmithError, match=r"the folder that will hold the packages, not a package\. Try unet\."):
+        latentsmith.export(models("sd15"), to="coreml", out=tmp_path / "unet.mlpackage")
 
 
 def test_without_coremltools_each_command_says_what_to_install(export, cli, tmp_path, monkeypatch):
@@ -130,6 +132,7 @@ def test_a_downloaded_checkpoint_and_two_loras_convert_with_no_librarys_warnings
     assert done.returncode == 0 and json.loads(done.stdout)["verified"], done.stderr
     ours = r"(Converting|Writing|Checking|Downloading|The packages|.* has no tokenizer,|The .* matches PyTorch) .*"
     assert [line for line in done.stderr.splitlines() if not re.fullmatch(ours, line)] == []
+    assert (tmp_path / "Mon modèle/Stable_Diffusion_version_Rêve v8_unet.mlpackage").is_dir()
     loras = (tmp_path / "é style.safetensors", 0.8), (tmp_path / "b.safetensors", 1.0)
     picture = latentsmith.sample(tmp_path / "Mon modèle", "a fox", steps=2, guidance=3.0)
     with_them, without = (
@@ -336,3 +339,9 @@ def test_any_number_of_loras_fits_in_the_name_of_a_package(export, tmp_path):
     loras = [saved(UNET_LORA, tmp_path / f"{n} {'ü' * 60}.safetensors") for n in range(3)]
     [package] = export(lora=loras, layout="comfy", components="unet", no_verify=True)["packages"]
     assert package["path"].startswith("minimal_0_üü") and package["path"].endswith("_1x16x16_se_unet.mlpackage")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have no such names")
+def test_a_model_whose_name_is_not_utf8(export, minimal, tmp_path):
+    [package] = export(stock.copy(minimal, tmp_path / os.fsdecode(b"caf\xe9")), **TEXT)["packages"]
+    assert "_caf__text_encoder" in package["path"] and latentsmith.verify(tmp_path / "out")["verified"]

@@ -31,6 +31,7 @@ from latentsmith.exporters.coreml.sensitivity import choose_bits, measure_layers
 from latentsmith.exporters.coreml.verification import Check, decibels
 from latentsmith.exporters.source import Source
 from latentsmith.runtime.progress import note, progress_bar
+from latentsmith.runtime.text import well_formed
 
 QUICK_PRODUCTS = 5e9  # Results that take PyTorch so little work are kept even with --no-verify.
 SENSITIVITY_CELLS = 32  # A backward pass holds every activation, so it runs on latents no larger than this on a side.
@@ -123,7 +124,7 @@ class Packager:
         )
 
     def _metadata(self, part: Part) -> Metadata:
-        version = naming.version_of(self._source.base.located.repository)
+        version = well_formed(naming.version_of(self._source.base.located.repository))
         extra = {f"latentsmith.{key}": json.dumps(value) for key, value in self._source.description.items()}
         return Metadata(
             description=f"The {part.name} of {version}, converted by latentsmith {__version__}.",

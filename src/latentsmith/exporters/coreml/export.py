@@ -61,6 +61,8 @@ def export_coreml(
     device: str | None = None,
 ) -> dict[str, Any]:
     coremltools()
+    if out.suffix in (".mlpackage", ".mlmodelc"):
+        raise LatentsmithError(f"--out names the folder that will hold the packages, not a package. Try {out.stem}.")
     family = source.family
     check_family(family)
     batch = usual_batch(family, layout) if batch_size is None else batch_size
@@ -171,7 +173,7 @@ def _build(
         _write_vocabulary(source.family, homes)
     models = Packager(folder, source, verify).write(parts)
     manifest = Manifest(
-        source=source.description,
+        source=json.loads(json.dumps(source.description, ensure_ascii=False).encode(errors="replace")),  # As UTF-8.
         recipe=recipe,
         options=asdict(options),
         variants=variants,

@@ -9,7 +9,7 @@ from latentsmith.exporters.coreml.parts import ControlNetPart, Part, is_refiner
 from latentsmith.exporters.source import Source
 from latentsmith.runtime.files import is_url
 from latentsmith.weights.repository import Repository
-from latentsmith.weights.single_file import WeightFile
+from latentsmith.weights.single_file import Documents, WeightFile
 
 MAX_STEM_BYTES = 150  # A name may have 255, and the part, the size and the options need the rest.
 FORMS = {"original": "orig", "split-einsum": "se", "split-einsum-v2": "se2"}  # In the Suite's names.
@@ -28,7 +28,7 @@ COMPILED = {  # From the end of a package's name to its name for Swift.
 def version_of(repository: Repository) -> str:
     """A Hub id, or else the name of the folder or file, without the path that leads to it."""
     path = PurePath(repository.name)
-    if isinstance(repository, WeightFile):
+    if isinstance(repository, WeightFile | Documents):  # A model in a single file has its configs in memory.
         return path.stem
     return path.name if path.is_absolute() or is_url(repository.name) else repository.name.partition("@")[0]
 
