@@ -16,11 +16,12 @@ from support.single_files import exported, saved
 from test_coreml_checks import TEXT_LORA, UNET_LORA
 from test_export import LORAS, fused
 from test_lora import factors, kohya
-from test_starter import judged, some_scenes
+from test_starter import some_scenes
 
 import latentsmith
 from latentsmith import LatentsmithError
 from latentsmith.demo import scenes
+from latentsmith.demo.judge import judge
 from latentsmith.exporters.coreml import parts
 from latentsmith.families.controlnet import SCHEME
 from latentsmith.families.registry import FAMILIES
@@ -307,6 +308,10 @@ def test_a_run_is_exported_with_its_lora(train, models, tmp_path):
     assert scores[0] >= PASS_DB > scores[1]
 
 
+def judged(out, prompts):
+    return [judge(latentsmith.sample(out, each.caption, seed=1000 + n, steps=8)) for n, each in enumerate(prompts)]
+
+
 def test_the_judge_accepts_the_starters_pictures_from_six_bit_packages(cli, tmp_path):
     out, prompts = tmp_path / "starter", some_scenes(scenes.KNOWN_SUBJECTS, 4)
     done = cli("export", "starter", "--to", "coreml", "--out", out, "--bits", 6, "--json")
@@ -316,7 +321,7 @@ def test_the_judge_accepts_the_starters_pictures_from_six_bit_packages(cli, tmp_
     text = packages.operations(find(out, "text_encoder"))
     assert {op.x.op.op_type for op in text if op.op_type == "gather" and op.x.shape[0] > 77} == {"const"}
     assert {op.lut.shape for op in text if op.op_type == "constexpr_lut_to_dense"} == {(64,)}
-    assert judged(out, prompts, steps=8) == prompts
+    assert judged(out, prompts) == prompts
 
     shutil.move(out, tmp_path / "moved")
     drawn = cli(
