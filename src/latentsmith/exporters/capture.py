@@ -1,12 +1,13 @@
 """Each stage of a model as a function of named tensors, and as a graph of static shapes. Knows no back end."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from torch import nn
+from torch import fx, nn
 from torch.export import ExportedProgram
 from torch.nn.utils import parametrize
 
@@ -83,12 +84,11 @@ def latent_shape(family: Family, size: tuple[int, int], batch: int = 1) -> tuple
     return batch, family.autoencoder.channels, height // cell, width // cell
 
 
-def capture(
-    stage: Stage, decompositions: Mapping[Any, Callable[..., Any]] | None = None, *, functional: bool = True
-) -> Captured:
-    """Trace a stage on fake tensors, so nothing is computed. Only the operators in `decompositions` are broken up.
+def capture(stage: Stage, *, functional: bool = True) -> Captured:
+    """Trace a stage on fake tensors, so nothing is computed. Operators are as the network called them.
 
-    A graph that is not `functional` takes a quarter of the time, and keeps every operator as the network called it.
+    In a `functional` graph none changes a tensor, and none holds another graph. That takes a second and slower trace,
+    but only of a network that has such operators.
     """
     names: list[str] = []
 
@@ -98,16 +98,23 @@ def capture(
         return tuple(outputs.values())
 
     example = tuple(each.to(stage.device) for each in stage.inputs.values())
+    no_stack_traces = patch("torch.fx.config.do_not_emit_stack_traces", True, create=True)  # Nothing reads them.
     try:
-        with torch.no_grad(), warnings.catch_warnings():
+        with torch.no_grad(), warnings.catch_warnings(), no_stack_traces:
             warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)  # torch warns about its own code.
             program = torch.export.export(_Positional(stage.module, flat), example, strict=False)
-            if functional:
-                program = program.run_decompositions(dict(decompositions or {}))
+            if functional and not all(map(_is_pure, program.graph.nodes)):
+                program = program.run_decompositions({})
     except Exception as error:  # Tracing fails with whatever the network's own code raises.
         cause = str(error).strip().partition("\n")[0]
         raise LatentsmithError(f"The {stage.name} cannot be traced as a graph of fixed shapes: {cause}") from error
     return Captured(program, tuple(stage.inputs), tuple(names))
+
+
+def _is_pure(node: fx.Node) -> bool:
+    """`torch.tensor` leaves a `detach_`, which changes no values."""
+    schema = getattr(node.target, "_schema", None)
+    return node.op != "get_attr" and not (schema and schema.is_mutable and schema.name != "aten::detach_")
 
 
 def compute_in_float32(module: nn.Module) -> None:

@@ -24,23 +24,17 @@ def fold_constants(program: ExportedProgram) -> dict[fx.Node, Any]:
     return {node: value for node, value in values.items() if any(user not in values for user in node.users)}
 
 
-def is_assertion(node: fx.Node) -> bool:
-    return "_assert" in str(node.target)
-
-
 def _is_stored(kind: InputKind) -> bool:
     return kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
 def _widens(node: fx.Node) -> bool:
     """A 16-bit weight on its way to float32 stays as it is, or the whole network would be held twice."""
-    if node.target is not torch.ops.aten._to_copy.default:
+    if getattr(node.target, "overloadpacket", None) not in (torch.ops.aten.to, torch.ops.aten._to_copy):
         return False
     before, after = node.all_input_nodes[0].meta["val"], node.meta["val"]
-    return before.dtype in (torch.float16, torch.bfloat16) and (after.dtype, after.device) == (
-        torch.float32,
-        before.device,
-    )
+    is_exact = before.dtype in (torch.float16, torch.bfloat16, torch.float32)
+    return is_exact and (after.dtype, after.device) == (torch.float32, before.device)
 
 
 @torch.no_grad()
@@ -49,7 +43,7 @@ def _evaluate(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         value = values[source]
         return value.to(source.meta["val"].dtype) if isinstance(value, torch.Tensor) else value
 
-    if is_assertion(node):
+    if "_assert" in str(node.target):
         return None
     assert callable(node.target)
     return node.target(*fx.map_arg(node.args, read), **fx.map_arg(node.kwargs, read))

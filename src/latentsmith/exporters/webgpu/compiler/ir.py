@@ -227,7 +227,7 @@ def seams(node: Node, axis: int) -> list[int]:
 
 def cut(node: Node, axis: int, start: int, stop: int) -> Node:
     """A slice. One of a concatenation is taken from its parts, so that the whole need never exist."""
-    axis %= len(node.shape)
+    axis, stop = axis % len(node.shape), max(start, stop)
     if (start, stop) == (0, node.shape[axis]):
         return node
     match node.op:
@@ -235,7 +235,7 @@ def cut(node: Node, axis: int, start: int, stop: int) -> Node:
             return constant(value.narrow(axis, start, stop - start))
         case Concat(along) if along != axis:
             return concat([cut(part, axis, start, stop) for part in node.inputs], along)
-        case Concat():
+        case Concat() if start < stop:
             spans = zip(node.inputs, seams(node, axis), seams(node, axis)[1:], strict=False)
             met = [(part, low, high) for part, low, high in spans if low < stop and start < high]
             return concat(

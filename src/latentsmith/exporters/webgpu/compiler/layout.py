@@ -85,6 +85,8 @@ class _Builder:
         return target
 
     def _input(self, name: str, shape: ir.Shape, lookup: ir.Lookup | None = None) -> View:
+        if name in self.inputs:
+            raise LatentsmithError("The WebGPU compiler supports one table of token embeddings in a network.")
         view = View.fresh(shape)
         self.inputs[name] = Port(view.buffer, shape, lookup)
         return view
@@ -149,4 +151,4 @@ def _leader(views: Sequence[View], shape: ir.Shape) -> View:
         distinct = math.prod(size for size, stride in zip(view.shape, view.strides, strict=True) if stride)
         return distinct, view.buffer.contents is None
 
-    return max(views, key=weight, default=View.fresh(shape))
+    return max(views, key=weight) if views else View.fresh(shape)

@@ -107,8 +107,8 @@ def _gelu(site: Site, source: Node, approximate: str = "none") -> Node:
     return _apply("gelu" if approximate == "none" else "gelu_tanh", source)
 
 
-@rule("_to_copy")
-def _convert(site: Site, source: Node, **options: Any) -> Node:
+@rule("to", "_to_copy", "type_as")
+def _convert(site: Site, source: Node, *arguments: Any, **options: Any) -> Node:
     """Integers and truth values are held as floats, which is exact for token ids."""
     if site.result.dtype == torch.bool:
         return _apply("truth", source)
@@ -116,8 +116,14 @@ def _convert(site: Site, source: Node, **options: Any) -> Node:
     return source
 
 
-@rule("clone", "alias", "detach")
+@rule("clone", "alias", "detach", "contiguous")
 def _same(site: Site, source: Node, **options: Any) -> Node:
+    return source
+
+
+@rule("dropout")
+def _dropout(site: Site, source: Node, p: float, train: bool) -> Node:
+    require(not (p and train), "in training")
     return source
 
 
@@ -126,7 +132,7 @@ def _item(site: Site, parts: Sequence[Node], index: int) -> Node:
     return parts[index]
 
 
-@rule("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze")
+@rule("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "flatten", "unflatten")
 def _reshape(site: Site, source: Node, *arguments: Any) -> Node:
     return ir.reshape(as_node(source), site.shape)
 
@@ -162,7 +168,7 @@ def _select(site: Site, source: Node, dim: int, index: int) -> Node:
     return ir.reshape(ir.cut(source, dim, index, index + 1), site.shape)
 
 
-@rule("split", "split_with_sizes")
+@rule("split", "split_with_sizes", "chunk")
 def _split(site: Site, source: Node, sizes: Any, dim: int = 0) -> list[Node]:
     bounds = [0, *accumulate(part.shape[dim] for part in site.result)]
     return [ir.cut(source, dim, start, stop) for start, stop in pairwise(bounds)]
