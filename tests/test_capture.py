@@ -3,12 +3,13 @@
 import pytest
 import torch
 from support import stock
+from support.webgpu import write_small_model
 
 from latentsmith.errors import LatentsmithError
 from latentsmith.exporters.capture import Stage, capture, compute_in_float32, decoder_stage, denoiser_stage, text_stage
 from latentsmith.families.registry import open_model
 
-SIZE = (96, 64)
+SIZE = (32, 16)
 
 
 def stages(family, dtype="float32"):
@@ -26,14 +27,15 @@ def replay(stage, inputs):
     return dict(zip(captured.outputs, results, strict=True))
 
 
-def test_graphs_equal_stock_diffusers_on_inputs_other_than_the_example(models):
-    family, pipeline = open_model(models("sd15")), stock.load(models("sd15"))
+def test_graphs_equal_stock_diffusers_on_inputs_other_than_the_example(tmp_path):
+    model = write_small_model(tmp_path / "small")
+    family, pipeline = open_model(model), stock.load(model)
     text, denoiser, decoder = stages(family)
     ids = pipeline.tokenizer(["a fox"], padding="max_length", return_tensors="pt").input_ids
     hidden = replay(text, {"ids": ids})["hidden"]
     torch.testing.assert_close(hidden, stock.conditioning(pipeline, ["a fox"])["hidden"])
 
-    latents, time = torch.randn(1, 4, 8, 12, generator=torch.Generator().manual_seed(1)), torch.tensor([31.0])
+    latents, time = torch.randn(1, 4, 8, 16, generator=torch.Generator().manual_seed(1)), torch.tensor([31.0])
     prediction = replay(denoiser, {"latents": latents, "time": time, "hidden": hidden})["prediction"]
     torch.testing.assert_close(prediction, pipeline.unet(latents, time, hidden).sample, atol=1e-4, rtol=0)
     wanted = pipeline.vae.decode(latents / pipeline.vae.config.scaling_factor).sample

@@ -25,8 +25,9 @@ from latentsmith.exporters.webgpu.compiler.program import compile_graph
 from latentsmith.exporters.webgpu.compiler.simplify import simplify
 from latentsmith.exporters.webgpu.compiler.splitting import split
 from latentsmith.exporters.webgpu.compiler.views import View
+from latentsmith.exporters.webgpu.manifest import BINDING_BYTES
 from latentsmith.exporters.webgpu.matrices import Matrix
-from latentsmith.exporters.webgpu.weights import BINDING_BYTES, Weights
+from latentsmith.exporters.webgpu.weights import Weights
 
 
 def lowered(*arguments, **shapes):
@@ -55,6 +56,21 @@ def test_folding_takes_any_operator_off_the_graph():
     [value] = fold_constants(capture(stage).program).values()
     assert value.equal(torch.tensor([0.0, 1, 3, 6]).lgamma().clamp(max=9))
     assert census(lower(capture(stage))) == {"Input": 1, "Constant": 1, "Map": 1}
+
+
+def test_a_constant_that_is_changed_in_place_is_folded_as_it_was_when_it_was_read():
+    def network(x):
+        steps = torch.arange(4.0)
+        return (x + steps) * steps.add_(1)
+
+    constants = [node.op.value for node in ir.nodes(lowered(network, x=(4,))) if isinstance(node.op, ir.Constant)]
+    assert [each.tolist() for each in constants] == [[0, 1, 2, 3], [1, 2, 3, 4]]
+
+
+def test_two_tables_on_the_same_ids_are_refused():
+    tables = nn.Embedding(5, 4), nn.Embedding(5, 4)
+    with pytest.raises(LatentsmithError, match="one table of token embeddings"):
+        lay_out(lowered(lambda first, second, ids: first(ids) + second(ids), *tables, ids=torch.tensor([[1, 2]])))
 
 
 def test_folding_does_not_widen_16_bit_weights():

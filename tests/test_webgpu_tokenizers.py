@@ -2,6 +2,9 @@
 
 import json
 import random
+import unicodedata
+from collections import defaultdict
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -25,10 +28,22 @@ WORDS = """
 PIECES = [*WORDS.split(), "  ", "\r\n", *" \n\t\u00a0\u3000\u200b\ufeff\u0085\u2028\x00\x1f\u00ad"]
 
 
+@cache
+def alphabet():
+    """Characters by their category. Libraries know different versions of Unicode, so these are of an old one."""
+    kinds = defaultdict(list)
+    for character in map(chr, range(0x20000)):
+        if (kind := unicodedata.ucd_3_2_0.category(character)) not in ("Cn", "Cs"):
+            kinds[kind].append(character)
+    return [*kinds.values(), [chr(code) for code in range(0x1F300, 0x1F650)], PIECES]
+
+
 def prompts():
     rng = random.Random(0)
     mixed = [rng.choice(["", " "]).join(rng.choices(PIECES, k=rng.randint(1, 12))) for _ in range(400)]
-    return [*PROBES, *PIECES, *mixed, " ".join(mixed), "x" * 3000]
+    kinds = (rng.choices(alphabet(), k=rng.randint(1, 4)) for _ in range(1200))
+    noise = ["".join(rng.choice(rng.choice(some)) for _ in range(rng.randint(1, 10))) for some in kinds]
+    return [*PROBES, *PIECES, *mixed, *noise, " ".join(mixed), "x" * 3000]
 
 
 def byte_pairs(folder):

@@ -4,34 +4,96 @@ import base64
 import io
 import json
 import os
-import shutil
 import threading
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
+import diffusers
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from latentsmith.exporters.capture import Stage, capture
 from latentsmith.exporters.webgpu.browser import FLAGS, NoBrowserError, find_browser
+from latentsmith.exporters.webgpu.building import copy_site
 from latentsmith.exporters.webgpu.compiler.program import compile_graph
-from latentsmith.exporters.webgpu.manifest import SITE
-from latentsmith.exporters.webgpu.weights import BINDING_BYTES, Weights
+from latentsmith.exporters.webgpu.manifest import BINDING_BYTES, text_digest
+from latentsmith.exporters.webgpu.weights import Weights
+from support import stock
 
 PATIENCE = 300_000  # Milliseconds. The GPU is emulated, and the machine may be busy.
+FIXTURES = Path(__file__).parents[1] / "fixtures/web"
+FIXTURE_REQUEST = {"prompt": "a red fox, café 🦊", "negative": "rain", "steps": 3, "guidance": 7.5, "seed": 7}
+# Gives all of a page's models one device, on which the shaders that they have in common are compiled once.
+ONE_DEVICE = """const open = GPUAdapter.prototype.requestDevice;
+GPUAdapter.prototype.requestDevice = function () { return window.oneDevice ??= open.call(this); };
+GPUDevice.prototype.destroy = () => {};
+const keys = { createShaderModule: (o) => o.code, createComputePipelineAsync: (o) => o.compute.module };
+for (const [name, keyOf] of Object.entries(keys)) {
+  const make = GPUDevice.prototype[name], made = new Map();
+  GPUDevice.prototype[name] = function (options) {
+    if (!made.has(keyOf(options))) made.set(keyOf(options), make.call(this, options));
+    return made.get(keyOf(options));
+  };
+}"""
+NO_MEMORY = "GPUDevice.prototype.popErrorScope = async () => new GPUOutOfMemoryError('full')"
+
+
+def write_small_model(folder):
+    """As small as a model with every kind of kernel can be, since an emulator compiles and runs it many times."""
+    torch.manual_seed(0)
+    text, sizes = stock.clip(), {"layers_per_block": 1, "norm_num_groups": 4}
+    narrow = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = transformers.CLIPTextConfig(**text["text_encoder"].config.to_dict() | narrow)
+    blocks = {"down_block_types": ["CrossAttnDownBlock2D"], "up_block_types": ["UpBlock2D"], "mid_block_type": None}
+    halves = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    diffusers.StableDiffusionPipeline(
+        text_encoder=transformers.CLIPTextModel(config),
+        tokenizer=text["tokenizer"],
+        unet=diffusers.UNet2DConditionModel(
+            block_out_channels=[16], cross_attention_dim=16, attention_head_dim=2, **blocks, **sizes
+        ),
+        vae=diffusers.AutoencoderKL(block_out_channels=[8, 8], mid_block_add_attention=False, **halves, **sizes),
+        scheduler=diffusers.PNDMScheduler.from_config(stock.SD_SCHEDULER),
+        **stock.NO_CHECKER,
+    ).save_pretrained(folder)
+    return folder
+
+
+def manifest(site):
+    return json.loads((site / "manifest.json").read_text())
+
+
+def first_part(site):
+    return site / "weights" / f"{manifest(site)['networks']['denoiser']['banks'][0][0]['sha256']}.bin"
+
+
+def plant(site, name, old, new):
+    """Change a file of an export as if it had been exported so."""
+    text = (site / name).read_text("utf-8")
+    assert old in text
+    (site / name).write_text(text.replace(old, new), "utf-8")
+    stock.edit_json(site / "manifest.json", files=manifest(site)["files"] | {name: text_digest(site / name)})
+
+
+def require_browser(playwright=None):
+    """Its path."""
+    with nullcontext(playwright) if playwright else sync_playwright() as started:
+        try:
+            return find_browser(started)
+        except NoBrowserError as error:
+            return (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
 
 
 @contextmanager
 def chromium():
     with sync_playwright() as playwright:
-        try:
-            program = find_browser(playwright)
-        except NoBrowserError as error:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+        program = require_browser(playwright)
         with closing(playwright.chromium.launch(executable_path=program, args=FLAGS)) as browser:
             yield browser
 
@@ -56,11 +118,25 @@ def static_host(folder, handler=Quiet):
 def load(page, url, **options):
     """Leaves the export in the page's `model`."""
     page.goto(url)
-    page.evaluate("async (o) => { window.model = await (await import('./latentsmith.js')).load('./', o) }", options)
+    load_beside(page, ".", **options)
 
 
-def generate(page, **options):
-    script = "async (o) => { const { width, height, data } = await model.generate(o); return [width, height, data] }"
+def load_beside(page, folder, runtime=None, name="model", **options):
+    """Loads an export without leaving the page, with its own module or that of the export at `runtime`."""
+    script = """async ([folder, runtime, name, options]) => {
+      window[name] = await (await import(`${runtime}/latentsmith.js`)).load(folder, options);
+    }"""
+    page.evaluate(script, [folder, runtime or folder, name, options])
+
+
+def failure(page, call):
+    return page.evaluate(
+        f"Promise.resolve().then(async () => {call}).then(() => 'no error', (e) => `${{e.code}}: ${{e}}`)"
+    )
+
+
+def generate(page, name="model", **options):
+    script = f"(options) => {name}.generate(options).then(({{ width, height, data }}) => [width, height, data])"
     width, height, data = page.evaluate(script, options)
     return Image.fromarray(np.array(data, dtype=np.uint8).reshape(height, width, 4)).convert("RGB")
 
@@ -86,12 +162,12 @@ def stage_of(function, *layers, **shapes):
 class Bench:
     """Runs lone stages through the compiler and the runtime, on one device so that shaders are compiled once."""
 
-    RUN = """async ({ program, network, inputs, variant }) => {
+    RUN = """async ({ program, network, inputs, variant, files }) => {
       const modules = ["gpu", "kernels", "download", "weights", "session"].map((m) => import(`./runtime/${m}.js`));
       const { Gpu, Kernels, Parts, loadWeights, Session } = Object.assign({}, ...(await Promise.all(modules)));
       window.kernels ??= new Kernels(await Gpu.open());
       kernels.forced = variant;
-      await kernels.fetch(new URL(location), program.shaders);
+      window.fetched ??= await kernels.fetch(new URL(location), [{ libraries: files, variants: [] }]) ?? true;
       const parts = new Parts(new URL("weights/", location));
       const { weights } = await loadWeights(kernels.gpu, parts, { weights: network }, {});
       const session = new Session("test", kernels, program, weights);
@@ -106,7 +182,7 @@ class Bench:
     @classmethod
     @contextmanager
     def open(cls, folder):
-        shutil.copytree(SITE, folder, dirs_exist_ok=True)
+        copy_site(folder)
         (folder / "index.html").write_text("")
         with chromium() as browser, static_host(folder) as url:
             page = browser.new_page()
@@ -120,5 +196,7 @@ class Bench:
         return json.loads(json.dumps({"program": program, "network": weights.finish(), "inputs": inputs}))
 
     def run(self, compiled, variant="register"):
-        script = f"(text) => ({self.RUN})(JSON.parse(text))"
-        return torch.tensor(self.page.evaluate(script, json.dumps(compiled | {"variant": variant})))
+        script = f"async (text) => (await ({self.RUN})(JSON.parse(text))).join()"  # Playwright is slow with arrays.
+        files = [path.stem for path in self.folder.glob("kernels/*")]
+        given = json.dumps(compiled | {"variant": variant, "files": files})
+        return torch.tensor([float(y) for y in self.page.evaluate(script, given).split(",")])

@@ -8,7 +8,8 @@ from typing import Any
 
 import latentsmith
 from latentsmith.cli.options import Json, show
-from latentsmith.errors import UnfinishedError
+from latentsmith.errors import LatentsmithError, UnfinishedError, some
+from latentsmith.runtime.progress import note
 
 
 def verify(export: str, /, *, slow: bool = False, json: Json = False) -> None:
@@ -43,12 +44,19 @@ def serve(export: str, /, *, port: int | None = None, json: Json = False) -> Non
 
 
 def serve_until_stopped(export: str, port: int | None, announce: Callable[[str], None]) -> None:
-    from latentsmith.exporters.webgpu.manifest import read_manifest
+    from latentsmith.exporters.webgpu.folder import edited, incompleteness
+    from latentsmith.exporters.webgpu.manifest import WEIGHTS, read_manifest
     from latentsmith.exporters.webgpu.server import USUAL_PORTS, serving
     from latentsmith.runtime.files import local_path
 
     folder = local_path(export, "The export")
-    read_manifest(folder)
+    manifest = read_manifest(folder)
+    if fault := incompleteness(folder, manifest):
+        raise LatentsmithError(f"{folder} is not a whole export. {fault}")
+    if changed := edited(folder, manifest):
+        note(f"Changed since the export: {some(changed)}.")
+    if manifest.weights_url != f"{WEIGHTS}/":
+        note(f"The page takes its weights from {manifest.weights_url}, so they must have been uploaded there.")
     with serving(folder, USUAL_PORTS if port is None else [port]) as url, suppress(KeyboardInterrupt):
         announce(url)
         sys.stdout.flush()

@@ -1,13 +1,14 @@
 """Finding Chromium, and starting it headless with WebGPU: on the machine's GPU if it can, or else emulating one."""
 
 import os
-import re
 import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from importlib.util import find_spec
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from latentsmith.errors import LatentsmithError
+from latentsmith.runtime.extras import need
 
 if TYPE_CHECKING:
     from playwright.sync_api import Browser, Page, Playwright
@@ -28,18 +29,19 @@ FLAGS = (
 # Headless Chromium uses the GPU only when told to. Where there is none, these flags leave it with no adapter at all.
 VULKAN_FLAGS = ("--enable-features=Vulkan", "--use-angle=vulkan", "--disable-vulkan-surface")
 GPU_FLAGS = ("--enable-gpu", *(VULKAN_FLAGS if sys.platform == "linux" else ()))
-ADAPTER = "async () => (await import('./runtime/gpu.js')).describeAdapter().catch(() => null)"
+ADAPTER = "async () => (await import('./latentsmith.js')).describeAdapter().catch(() => null)"
 
 
 class NoBrowserError(Exception):
-    """Says what is missing, and how to get it."""
+    """There is no browser to use, or it stopped. The message says what to do."""
 
 
 class PageError(Exception):
-    """The page's code failed, or the tab crashed. The message is the first line of the browser's."""
+    """The page's own code threw. `code` is that of the runtime's errors."""
 
-    def __init__(self, report: str) -> None:
-        super().__init__(re.sub(r"^Page.evaluate: (\w*Error: )?", "", report.partition("\n")[0]))
+    def __init__(self, message: str, code: object) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class Tab(NamedTuple):
@@ -47,6 +49,9 @@ class Tab(NamedTuple):
     browser: str
     adapter: str
     is_emulated: bool
+
+    def call(self, function: str, argument: object) -> Any:
+        return _call(self.page, function, argument)
 
 
 def find_browser(playwright: "Playwright") -> str:
@@ -62,8 +67,10 @@ def find_browser(playwright: "Playwright") -> str:
 @contextmanager
 def open_tab(url: str) -> Iterator[Tab]:
     """A tab at an export's address, from which its modules can be imported. The export's own page is not started."""
-    if find_spec("playwright") is None:
-        raise NoBrowserError("Playwright is not installed (in the latentsmith checkout, run: pip install '.[verify]')")
+    try:
+        need("playwright", "verify", "driving a browser")
+    except LatentsmithError as error:
+        raise NoBrowserError(str(error).removesuffix(".")) from error
     from playwright.sync_api import Error, sync_playwright
 
     with sync_playwright() as playwright:
@@ -77,12 +84,22 @@ def open_tab(url: str) -> Iterator[Tab]:
             with closing(browser):
                 try:
                     page = _blank_page(browser, url)
-                    if adapter := page.evaluate(ADAPTER):
+                    if adapter := _call(page, ADAPTER):
                         yield Tab(page, f"Chromium {browser.version}", adapter["name"], adapter["isEmulated"])
                         return
                 except Error as error:
-                    raise PageError(error.message) from error
+                    cause = error.message.partition("\n")[0]
+                    raise NoBrowserError(f"the browser stopped, perhaps for want of memory ({cause})") from error
         raise NoBrowserError(f"{program} cannot be used: {fault}")
+
+
+def _call(page: "Page", function: str, argument: object = None) -> Any:
+    """What the function throws is caught in the page, so that it is never confused with the browser's own failure."""
+    caught = "(error) => ({ error: { message: error?.message ?? String(error), code: error?.code } })"
+    outcome = page.evaluate(f"(given) => ({function})(given).then((result) => ({{ result }}), {caught})", argument)
+    if "error" in outcome:
+        raise PageError(outcome["error"]["message"], outcome["error"].get("code"))
+    return outcome["result"]
 
 
 def _blank_page(browser: "Browser", url: str) -> "Page":

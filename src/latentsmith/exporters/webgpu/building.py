@@ -2,7 +2,6 @@
 
 import json
 import math
-import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,11 +18,12 @@ from latentsmith.exporters.capture import (
     compute_in_float32,
     decoder_stage,
     denoiser_stage,
+    latent_shape,
     text_stage,
 )
 from latentsmith.exporters.webgpu import sampler
 from latentsmith.exporters.webgpu.compiler.program import compile_graph
-from latentsmith.exporters.webgpu.manifest import PROGRAMS, SITE, WEIGHTS, Manifest
+from latentsmith.exporters.webgpu.manifest import PROGRAMS, SITE, WEIGHTS
 from latentsmith.exporters.webgpu.matrices import round_weights
 from latentsmith.exporters.webgpu.parts import write_parts, write_tensors
 from latentsmith.exporters.webgpu.tokenizers import describe_tokenizer
@@ -58,8 +58,9 @@ class Builder:
     device: torch.device
     networks: dict[str, Any] = field(default_factory=dict, init=False)
 
-    def build(self) -> Manifest:
-        shutil.copytree(SITE, self.folder, copy_function=shutil.copyfile)
+    def build(self) -> dict[str, Any]:
+        """Gives the manifest's fields."""
+        copy_site(self.folder)
         (self.folder / PROGRAMS).mkdir()
         spec, encoders = self.family.spec, [self._text_encoder(tower) for tower in self.family.text.towers]
         text = {
@@ -117,6 +118,7 @@ class Builder:
         return {
             "width": size[0],
             "height": size[1],
+            "latents": latent_shape(self.family, size),
             "settings": {
                 side: {name: t.flatten().tolist() for name, t in each.items()} for side, each in settings.items()
             },
@@ -161,6 +163,14 @@ class Builder:
     def _check(self, inputs: Tensors, outputs: Tensors) -> dict[str, Any]:
         folder = self.folder / WEIGHTS
         return {"inputs": write_tensors(folder, inputs), "outputs": write_tensors(folder, outputs)}
+
+
+def copy_site(folder: Path) -> None:
+    """Contents only: `copytree` would also copy the modes of an installation that is read-only."""
+    for source in filter(Path.is_file, SITE.rglob("*")):
+        target = folder / source.relative_to(SITE)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(source.read_bytes())
 
 
 def _decibels(found: torch.Tensor, wanted: torch.Tensor) -> float:

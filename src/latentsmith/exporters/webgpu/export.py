@@ -1,25 +1,27 @@
 """`export --to webgpu`."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from latentsmith.errors import LatentsmithError
-from latentsmith.exporters.capture import latent_shape
 from latentsmith.exporters.destination import check_destination
+from latentsmith.exporters.manifests import not_verified
+from latentsmith.exporters.sizes import distinct_sizes
 from latentsmith.exporters.source import Source
 from latentsmith.exporters.webgpu.building import Builder
-from latentsmith.exporters.webgpu.manifest import WEIGHTS, holds_only_an_export, write_manifest
+from latentsmith.exporters.webgpu.folder import holds_only_an_export
+from latentsmith.exporters.webgpu.limits import check_sizes
+from latentsmith.exporters.webgpu.manifest import WEIGHTS, write_manifest
 from latentsmith.exporters.webgpu.matrices import BITS
-from latentsmith.exporters.webgpu.verification import check_in_browser, not_verified, record
+from latentsmith.exporters.webgpu.verification import check_in_browser, record
 from latentsmith.families.base import Family
 from latentsmith.runtime.devices import explain_out_of_memory
 from latentsmith.runtime.files import atomic
-from latentsmith.sampling.request import Size, make_request
-
-MIN_LATENTS = 16  # PyTorch draws fewer numbers than this by another method.
+from latentsmith.runtime.progress import note
+from latentsmith.runtime.runs import RunFolder
+from latentsmith.sampling.request import Size
 
 
 def export_webgpu(
@@ -35,12 +37,13 @@ def export_webgpu(
     family = source.family
     if bits not in BITS:
         raise LatentsmithError(f"WebGPU weights have 16, 8 or 4 bits, not {bits}.")
-    sizes, url, placement = _sizes(family, size), _folder_url(weights_url), family.placement(device, "float32")
+    sizes, url, placement = distinct_sizes(family, size), _folder_url(weights_url), family.placement(device, "float32")
+    check_sizes(family, sizes)
     check_destination(out, source, _least_bytes(family, bits), holds_only_an_export)
     with atomic(out) as scratch:
         with explain_out_of_memory("exporting", "Try a smaller --size, or --device cpu."):
             manifest = Builder(scratch, family, sizes, bits, placement.device).build()
-        write_manifest(scratch, source.description | {"weightsUrl": url} | manifest)
+        write_manifest(scratch, source.description | {"name": title(source), "weightsUrl": url} | manifest)
         verdict = check_in_browser(scratch) if verify else not_verified("--no-verify was given")
         if verdict["faults"]:
             raise LatentsmithError(
@@ -51,17 +54,18 @@ def export_webgpu(
     losses = {
         name: each["quantizedDecibels"] for name, each in manifest["networks"].items() if "quantizedDecibels" in each
     }
+    if losses:
+        kept = ", ".join(f"{name} {decibels:.0f} dB" for name, decibels in losses.items())
+        note(f"At {bits} bits, signal to error against the original: {kept}. Look at its pictures.")
     return {"sizes": [list(each) for each in sizes], "bits": bits, "bytes": written, "quantized_db": losses} | verdict
 
 
-def _sizes(family: Family, chosen: Size | Sequence[Size]) -> list[tuple[int, int]]:
-    is_one = isinstance(chosen, str | int) or (isinstance(chosen, tuple) and [type(n) for n in chosen] == [int, int])
-    listed: list[Any] = [chosen] if is_one else list(chosen) or [None]  # type: ignore[arg-type]
-    sizes = list(dict.fromkeys(make_request(family, 0, each).size for each in listed))
-    for width, height in sizes:
-        if math.prod(latent_shape(family, (width, height))) < MIN_LATENTS:
-            raise LatentsmithError(f"{width}x{height} is too small to export. Give a larger --size.")
-    return sizes
+def title(source: Source) -> str:
+    """A fine-tune goes by its run folder's name, and any other model by its own."""
+    located = source.base.located
+    run = RunFolder((located.loras[0] if located.loras else Path(located.repository.name)).parent)
+    is_run = located.loras or (Path(located.repository.name) == run.model and run.config.is_file())
+    return run.path.name if is_run else str(source.description["base"])
 
 
 def _folder_url(url: str | None) -> str:
@@ -79,5 +83,5 @@ def _folder_url(url: str | None) -> str:
 
 
 def _least_bytes(family: Family, bits: int) -> int:
-    networks = [*family.text.empty_networks().values(), family.empty_denoiser()]
+    networks = [*family.text.outlines().values(), family.denoiser_outline()]
     return sum(parameter.numel() for network in networks for parameter in network.parameters()) * bits // 8

@@ -1,61 +1,109 @@
-"""The file that says what an export holds. The runtime reads it as `Manifest` of site/runtime/types.d.ts."""
+"""The file that says what an export holds. The runtime reads it as `Manifest` of site/runtime/types.d.ts.
 
+Only what Python reads back is modelled here, and none of this needs torch.
+"""
+
+import hashlib
 import json
-import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-import xxhash
+from pydantic import AfterValidator, BaseModel, Field
 
-from latentsmith.errors import LatentsmithError, explain_os_errors
+from latentsmith.errors import LatentsmithError
+from latentsmith.exporters.manifests import Name, parse_manifest
 
 FORMAT = 1
-MANIFEST, VERIFICATION, WEIGHTS, PROGRAMS = "manifest.json", "verification.json", "weights", "programs"
+MANIFEST, MODULE, VERIFICATION = "manifest.json", "latentsmith.js", "verification.json"
+WEIGHTS, PROGRAMS = "weights", "programs"
 SITE = Path(__file__).parent / "site"
-Manifest = dict[str, Any]
+PART_BYTES = 24 * 2**20  # The strictest of the common static hosts takes 25 MiB.
+BINDING_BYTES = 128 * 2**20  # WebGPU's default limit.
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Part(BaseModel):
+    sha256: Digest
+    bytes: int = Field(gt=0, le=PART_BYTES)
+
+
+def _fits_a_binding(parts: list[Part]) -> list[Part]:
+    if sum(part.bytes for part in parts) > BINDING_BYTES:
+        raise ValueError("it exceeds a binding")
+    return parts
+
+
+Joined = Annotated[list[Part], AfterValidator(_fits_a_binding)]
+
+
+class Stage(BaseModel):
+    cost: int = Field(ge=0, lt=2**63)
+    check: dict[str, dict[str, Joined]]
+    tokenizer: Joined = []
+
+
+class Schedules(BaseModel):
+    rows: Joined
+
+
+class Size(BaseModel):
+    schedules: dict[str, Schedules]
+    denoiser: Stage
+    sampler: Stage
+    decoder: Stage
+
+
+class Network(BaseModel):
+    banks: list[Joined]
+    table: list[Part]
+
+
+class Manifest(BaseModel):
+    """`files` has the digest of all but the parts, whose names are their digests."""
+
+    format: Literal[1]
+    target: Literal["webgpu"]
+    files: dict[Name, Digest]
+    weights_url: str = Field(alias="weightsUrl")
+    networks: dict[str, Network]
+    encoders: list[Stage]
+    sizes: list[Size] = Field(min_length=1)
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [*self.encoders, *(each for size in self.sizes for each in (size.denoiser, size.sampler, size.decoder))]
+
+    @property
+    def parts(self) -> dict[str, Part]:
+        """By their paths in the export."""
+        lists = [each for network in self.networks.values() for each in (*network.banks, network.table)]
+        lists += [table.rows for size in self.sizes for table in size.schedules.values()]
+        lists += [stage.tokenizer for stage in self.stages]
+        lists += [each for stage in self.stages for tensors in stage.check.values() for each in tensors.values()]
+        return {f"{WEIGHTS}/{part.sha256}.bin": part for each in lists for part in each}
 
 
 def is_export(folder: Path) -> bool:
     """Whether it is, or was, an export: a damaged one should be reported as that."""
-    return (folder / "latentsmith.js").is_file()
+    return (folder / MODULE).is_file() or ((folder / MANIFEST).is_file() and (folder / "kernels").is_dir())
 
 
-def holds_only_an_export(folder: Path) -> bool:
-    """Whether replacing it would lose nothing of the user's, such as a page that they have edited."""
-    return is_export(folder) and _checksums(folder).items() <= read_manifest(folder)["files"].items()
+def text_digest(path: Path) -> str:
+    """Git on Windows changes line ends, which is no damage. No file that an export writes is too long for one read."""
+    with path.open("rb") as stream:
+        return hashlib.sha256(stream.read(PART_BYTES).replace(b"\r\n", b"\n")).hexdigest()
 
 
-def _checksums(folder: Path) -> dict[str, str]:
-    """Of all but the weights, whose names are their checksums."""
-    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    unlisted = rf"{MANIFEST}|{VERIFICATION}|{WEIGHTS}/[0-9a-f]{{64}}\.bin|(.*/)?\.DS_Store"
-    return {
-        n: xxhash.xxh3_64_hexdigest((folder / n).read_bytes()) for n in sorted(names) if not re.fullmatch(unlisted, n)
-    }
-
-
-def write_manifest(folder: Path, fields: Manifest) -> None:
-    manifest = {"format": FORMAT, "target": "webgpu", "files": _checksums(folder)} | fields
+def write_manifest(folder: Path, fields: dict[str, Any]) -> None:
+    paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.parent != folder / WEIGHTS)
+    files = {path.relative_to(folder).as_posix(): text_digest(path) for path in paths}
+    manifest = {"format": FORMAT, "target": "webgpu", "files": files} | fields
     (folder / MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
 
 
 def read_manifest(folder: Path) -> Manifest:
-    path = folder / MANIFEST
     if not is_export(folder):
         raise LatentsmithError(f"{folder} is not a WebGPU export. Make one with `latentsmith export --to webgpu`.")
-    try:
-        with explain_os_errors(f"read {path}"):
-            manifest: Manifest = json.loads(path.read_bytes())
-        if (found := manifest["format"]) > FORMAT:
-            raise LatentsmithError(f"{path} has format {found}, and this latentsmith reads {FORMAT}. Upgrade it.")
-        operations(manifest)
-        manifest["files"] = dict(manifest["files"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise LatentsmithError(f"{path} is damaged. Remove {folder}, and export the model again.") from error
-    return manifest
-
-
-def operations(manifest: Manifest) -> int:
-    """In one run of every stage."""
-    stages = [*manifest["encoders"], *(size[name] for size in manifest["sizes"] for name in ("denoiser", "decoder"))]
-    return sum(int(stage["cost"]) for stage in stages)
+    if not (folder / MANIFEST).exists():
+        raise LatentsmithError(f"{folder} is not a whole export: it lacks {MANIFEST}. Copy it again, or export again.")
+    return parse_manifest(folder / MANIFEST, Manifest, FORMAT)

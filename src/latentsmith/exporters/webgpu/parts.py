@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 import torch
 
-PART_BYTES = 24 * 2**20  # The strictest of the common static hosts takes 25 MiB.
+from latentsmith.exporters.webgpu.manifest import PART_BYTES
 
 
 class Part(TypedDict):

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from latentsmith.errors import LatentsmithError
+from latentsmith.exporters.webgpu.manifest import BINDING_BYTES, PART_BYTES
 from latentsmith.exporters.webgpu.matrices import Matrix, to_half
-from latentsmith.exporters.webgpu.parts import PART_BYTES, Part, tensor_bytes, write_parts
-
-BINDING_BYTES = 128 * 2**20  # WebGPU's default limit.
+from latentsmith.exporters.webgpu.parts import Part, tensor_bytes, write_parts
 
 
 class Weights:

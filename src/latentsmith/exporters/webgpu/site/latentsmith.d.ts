@@ -60,6 +60,8 @@ export interface Info {
   /** Of the weights that `load` downloads. */
   bytes: number;
   sizes: string[];
+  /** The shape of the latents at each of the sizes: 1, channels, height and width. */
+  latents: number[][];
   /** The most steps that each sampler can take. */
   samplers: Partial<Record<Sampler, number>>;
   defaults: { steps: number; guidance: number; sampler: Sampler };
@@ -76,9 +78,22 @@ export interface Check {
   fault: string | null;
 }
 
+export interface TestOptions {
+  signal?: AbortSignal;
+  onCheck?: (check: Check) => void;
+  /** The heavy kernels to test, in place of those that the model uses. */
+  variant?: Variant;
+}
+
+export interface Adapter {
+  name: string;
+  /** Whether the CPU stands in for a GPU, which is too slow for all but tiny models. */
+  isEmulated: boolean;
+}
+
 export interface Model {
   readonly info: Info;
-  readonly adapter: { name: string; isEmulated: boolean };
+  readonly adapter: Adapter;
   generate(options: GenerateOptions): Promise<ImageData>;
   /** A prompt to its conditioning: `hidden`, and `pooled` where the model has one. */
   textEncoder(prompt: string, options?: Pick<StageOptions, "signal">): Promise<Tensors>;
@@ -87,13 +102,16 @@ export interface Model {
   /** Normalised latents to pixels: three planes, in about [-1, 1]. */
   decoder(latents: Float32Array, options?: StageOptions): Promise<Float32Array>;
   /** Runs and times each stage, and compares it with the results that PyTorch gave. */
-  test(options?: { signal?: AbortSignal; onCheck?: (check: Check) => void }): Promise<Check[]>;
+  test(options?: TestOptions): Promise<Check[]>;
   /** Gives the GPU's memory back. The model cannot be used afterwards. */
   dispose(): void;
 }
 
 /** What the export in the folder at `url` can do. It needs no GPU, and downloads no weights. */
 export function describe(url?: string | URL): Promise<Info>;
+
+/** The GPU that `load` would use. It rejects with the code "no-webgpu" if there is none. */
+export function describeAdapter(): Promise<Adapter>;
 
 /** Downloads the export in the folder at `url` to the GPU. */
 export function load(url?: string | URL, options?: LoadOptions): Promise<Model>;

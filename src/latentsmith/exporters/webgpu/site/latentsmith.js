@@ -8,6 +8,7 @@ import { folderUrl, infoOf, readManifest } from "./runtime/manifest.js";
 import { Pipeline } from "./runtime/pipeline.js";
 
 export { LatentsmithError } from "./runtime/errors.js";
+export { describeAdapter } from "./runtime/gpu.js";
 
 /** @type {typeof Api.describe} */
 export const describe = async (url = "./") => infoOf(await readManifest(folderUrl(url)));

@@ -2,8 +2,7 @@
 
 /** @import { Check, Info, Model, Sampler } from "./latentsmith.js" */
 
-import { describe, LatentsmithError, load } from "./latentsmith.js";
-import { describeAdapter } from "./runtime/gpu.js";
+import { describe, describeAdapter, LatentsmithError, load } from "./latentsmith.js";
 import { inWords } from "./runtime/numbers.js";
 
 /**
@@ -118,7 +117,7 @@ async function draw(ready, signal) {
   const prompt = fields.prompt.value;
   const seed = BigInt(fields.seed.value || crypto.getRandomValues(new Uint32Array(1))[0]);
   const start = performance.now();
-  say("Reading the prompt");
+  say(fileName ? "Reading the prompt" : "Preparing the GPU, which only the first picture waits for");
   const image = await ready.generate({
     prompt,
     negative: fields.negative.value,
@@ -209,9 +208,10 @@ buttons.save.addEventListener("click", save);
 try {
   const info = await describe();
   fillIn(info);
-  await describeAdapter();
+  const { isEmulated } = await describeAdapter();
   buttons.generate.disabled = buttons.test.disabled = false;
-  say(`Ready. The first picture loads ${inWords(info.bytes)} of weights, which this browser keeps if it can.`, 0);
+  const cost = `The first picture loads ${inWords(info.bytes)} of weights, which this browser keeps if it can.`;
+  say(`Ready. ${cost}${isEmulated ? " This browser only emulates a GPU, so it will be very slow." : ""}`, 0);
 } catch (error) {
   complain(error);
 }

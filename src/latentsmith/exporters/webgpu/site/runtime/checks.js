@@ -1,10 +1,11 @@
 // Compares this device with the results that PyTorch gave when the model was exported.
 
-/** @import { Check, Tensors } from "../latentsmith.js" */
+/** @import { Check, Tensors, TestOptions } from "../latentsmith.js" */
 /** @import { Pipeline } from "./pipeline.js" */
 /** @import { Tokenizer } from "./tokenizer.js" */
 /** @import { Part, Stage } from "./types.js" */
 
+import { requireVariant } from "./kernels.js";
 import { Noise } from "./noise.js";
 
 // An error of a thousandth. Float32 sums in another order leave about a hundredth of that.
@@ -13,9 +14,11 @@ const MAX_DECIBELS = 200;
 
 /**
  * @param {Pipeline} pipeline
- * @param {{ signal?: AbortSignal, onCheck?: (check: Check) => void }} options
+ * @param {TestOptions} options
  */
-export async function checkAll(pipeline, { signal, onCheck }) {
+export async function checkAll(pipeline, options) {
+  const { signal, onCheck } = options;
+  requireVariant(options.variant);
   const { encoders, noise, sizes } = pipeline.manifest;
   // No stage reads these, so their checksums are tried here.
   for (const { rows } of sizes.flatMap((size) => Object.values(size.schedules)))
@@ -27,7 +30,7 @@ export async function checkAll(pipeline, { signal, onCheck }) {
           checkTokenizer(`tokenizer of ${name}`, pipeline.tokenizers[index]),
     ),
     () => checkNoise(noise),
-    ...pipeline.stages.map((stage) => () => checkStage(pipeline, stage, signal)),
+    ...pipeline.stages.map((stage) => () => checkStage(pipeline, stage, options)),
   ];
   const checks = [];
   for (const job of jobs) {
@@ -60,9 +63,9 @@ function checkNoise({ seed, values }) {
 /**
  * @param {Pipeline} pipeline
  * @param {Stage} stage
- * @param {AbortSignal} [signal]
+ * @param {TestOptions} options
  */
-async function checkStage(pipeline, stage, signal) {
+async function checkStage(pipeline, stage, { signal, variant }) {
   const fetchAll = async (/** @type {Record<string, Part[]>} */ named) => {
     /** @type {Tensors} */
     const tensors = {};
@@ -73,7 +76,7 @@ async function checkStage(pipeline, stage, signal) {
   };
   const inputs = await fetchAll(stage.check.inputs);
   const wanted = await fetchAll(stage.check.outputs);
-  return pipeline.within(stage, signal, async (session) => {
+  return pipeline.within(stage, { signal, variant }, async (session) => {
     const start = performance.now();
     await session.run(inputs, signal);
     const milliseconds = performance.now() - start;

@@ -57,10 +57,14 @@ export const fetchText = (url, signal) =>
 /**
  * @param {URL} url
  * @param {AbortSignal} [signal]
+ * @param {string} [sha256] A host that is being updated may still give an earlier export's file.
  * @returns {Promise<unknown>}
  */
-export async function fetchJson(url, signal) {
+export async function fetchJson(url, signal, sha256) {
   const text = await fetchText(url, signal);
+  if (sha256 && !(await matches(new TextEncoder().encode(text), { sha256 }))) {
+    throw new LatentsmithError("damaged", `${url} is damaged: its checksum is wrong. Upload it again.`);
+  }
   try {
     return JSON.parse(text);
   } catch (cause) {
@@ -72,12 +76,18 @@ export async function fetchJson(url, signal) {
 
 /**
  * @param {Uint8Array<ArrayBuffer>} bytes
- * @param {Part} part
+ * @param {{ sha256: string }} part
  */
 async function matches(bytes, part) {
   const digest = new Uint8Array(await crypto.subtle.digest("SHA-256", bytes));
   return Array.from(digest, (byte) => byte.toString(16).padStart(2, "0")).join("") === part.sha256;
 }
+
+/**
+ * @param {Part} part
+ * @param {URL} folder
+ */
+const addressOf = (part, folder) => new URL(`${part.sha256}.bin`, folder);
 
 export class Parts {
   /**
@@ -93,15 +103,14 @@ export class Parts {
    * With the cache for an export, if the browser gives one. Parts that the export no longer has are dropped from it.
    * @param {URL} folder
    * @param {URL} owner
-   * @param {(sha256: string) => boolean} isCurrent
+   * @param {Part[]} current
    */
-  static async cached(folder, owner, isCurrent) {
+  static async cached(folder, owner, current) {
+    const wanted = new Set(current.map((part) => addressOf(part, folder).href));
     try {
       const cache = await caches.open(`latentsmith ${owner}`);
       for (const key of await cache.keys()) {
-        if (!key.url.startsWith(folder.href) || !isCurrent(key.url.slice(folder.href.length, -".bin".length))) {
-          await cache.delete(key);
-        }
+        if (!wanted.has(key.url)) await cache.delete(key);
       }
       return new Parts(folder, cache);
     } catch {
@@ -115,7 +124,7 @@ export class Parts {
    * @param {(bytes: number) => void} [onBytes] Told how much of the part has arrived.
    */
   async read(part, signal, onBytes = () => {}) {
-    const url = new URL(`${part.sha256}.bin`, this.folder);
+    const url = addressOf(part, this.folder);
     const kept = await this.cache
       ?.match(url)
       .then((response) => response?.arrayBuffer())
@@ -125,9 +134,22 @@ export class Parts {
       onBytes(part.bytes);
       return new Uint8Array(kept);
     }
+    if (kept) await this.cache?.delete(url).catch(() => {});
     const bytes = await withRetries(() => download(url, part, onBytes, signal), signal);
     await this.cache?.put(url, new Response(bytes)).catch(() => {}); // A full quota costs only a later download.
     return bytes;
+  }
+
+  /**
+   * A part that has been read, as the file that the cache keeps it in. Any other Blob would count against a limit that
+   * is small on phones.
+   * @param {Part} part
+   */
+  async stored(part) {
+    return this.cache
+      ?.match(addressOf(part, this.folder))
+      .then((response) => response?.blob())
+      .catch(() => undefined);
   }
 
   /**

@@ -27,10 +27,10 @@ export async function generate(pipeline, options) {
   const size = pipeline.size(options.size);
   const plan = await makePlan(pipeline, size, options);
   // The decoder needs the most memory. If there is too little, that is better known before the steps than after.
-  await pipeline.within(size.decoder, signal, async () => {});
+  await pipeline.within(size.decoder, { signal }, async () => {});
   const sides = await condition(pipeline, size, plan.guidance, options);
-  const latents = await pipeline.within(size.denoiser, signal, (denoiser) =>
-    pipeline.within(size.sampler, signal, (sampler) => denoise(denoiser, sampler, sides, plan, options)),
+  const latents = await pipeline.within(size.denoiser, { signal }, (denoiser) =>
+    pipeline.within(size.sampler, { signal }, (sampler) => denoise(denoiser, sampler, sides, plan, options)),
   );
   const { pixels } = await pipeline.run(size.decoder, { latents }, signal);
   if (!pixels.every(Number.isFinite)) {

@@ -18,9 +18,11 @@ async function requestAdapter() {
   throw new LatentsmithError("no-webgpu", `WebGPU is not available in this browser. ${advice}`);
 }
 
-/** @param {GPUAdapter} [adapter] */
-export async function describeAdapter(adapter) {
-  const { vendor, architecture, description, isFallbackAdapter } = (adapter ?? (await requestAdapter())).info;
+export const describeAdapter = async () => described(await requestAdapter());
+
+/** @param {GPUAdapter} adapter */
+function described(adapter) {
+  const { vendor, architecture, description, isFallbackAdapter } = adapter.info;
   const name = description || `${vendor} ${architecture}`.trim() || "an unnamed GPU";
   return { name, isEmulated: isFallbackAdapter || /swiftshader|llvmpipe|warp/i.test(name) };
 }
@@ -52,7 +54,7 @@ export class Gpu {
     const device = await adapter.requestDevice().catch((cause) => {
       throw new LatentsmithError("no-webgpu", `WebGPU is present, but gave no device: ${cause.message}`, { cause });
     });
-    return new Gpu(device, await describeAdapter(adapter));
+    return new Gpu(device, described(adapter));
   }
 
   dispose() {

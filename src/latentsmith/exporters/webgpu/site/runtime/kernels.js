@@ -5,12 +5,17 @@
 /** @import { Shader } from "./types.js" */
 
 import { fetchText } from "./download.js";
+import { requireInput } from "./errors.js";
 
 // A trial grows until it outlasts the timer's noise, or until a GPU has repeated it this often in no time.
 const TRIAL_MILLISECONDS = 20;
 const MAX_REPEATS = 256;
 const FIRST_GROUPS = 32;
 const ROUNDS = 3; // The best counts, since other work can only slow a trial, and the winner is kept.
+
+/** @param {Variant} [variant] */
+export const requireVariant = (variant) =>
+  requireInput([undefined, "register", "workgroup"].includes(variant), 'The variant is "register" or "workgroup".');
 
 export class Kernels {
   /** @type {Map<string, string>} */
@@ -62,10 +67,11 @@ export class Kernels {
    * The variant to use.
    * @param {Shader} shader
    * @param {() => Promise<Launch[]>} trials Gives the same work in each variant, if they must be timed.
+   * @param {Variant} [forced]
    */
-  async choose(shader, trials) {
+  async choose(shader, trials, forced = this.forced) {
     if (shader.variants.length === 1) return 0;
-    if (this.forced) return shader.variants.findIndex((name) => name.endsWith(`-${this.forced}`));
+    if (forced) return shader.variants.findIndex((name) => name.endsWith(`-${forced}`));
     const key = `latentsmith: fastest ${shader.kind} on ${this.gpu.adapter.name}`;
     const known = shader.variants.indexOf(this.#winners.get(key) ?? recall(key));
     if (known >= 0) return known;

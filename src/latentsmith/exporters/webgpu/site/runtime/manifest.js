@@ -1,11 +1,13 @@
 /** @import { Info } from "../latentsmith.js" */
-/** @import { Manifest, Size } from "./types.js" */
+/** @import { Manifest, Part, Size } from "./types.js" */
 
 import { fetchJson } from "./download.js";
 import { LatentsmithError } from "./errors.js";
 import { sum } from "./numbers.js";
 
 const FORMAT = 1;
+const PART_BYTES = 24 * 2 ** 20;
+const BINDING_BYTES = 128 * 2 ** 20;
 
 /**
  * @param {string | URL} url A folder, with or without its last slash.
@@ -23,10 +25,54 @@ export function folderUrl(url, base = globalThis.document?.baseURI ?? globalThis
  */
 export async function readManifest(folder, signal) {
   const manifest = /** @type {Manifest} */ (await fetchJson(new URL("manifest.json", folder), signal));
-  if (manifest?.format === FORMAT) return manifest;
-  const found = manifest?.format > FORMAT ? `has the newer format ${manifest.format}` : "is not a latentsmith export";
-  throw new LatentsmithError("format", `${folder} ${found}. Load an export with its own latentsmith.js.`);
+  if (manifest?.format > FORMAT) {
+    const found = `${folder} has format ${manifest.format}, and this latentsmith.js reads ${FORMAT}.`;
+    throw new LatentsmithError("format", `${found} Load it with the latentsmith.js that is in its folder.`);
+  }
+  if (manifest?.format !== FORMAT || manifest.target !== "webgpu") {
+    throw new LatentsmithError("format", `${folder} is not a folder that "latentsmith export --to webgpu" wrote.`);
+  }
+  if (isSound(manifest)) return manifest;
+  throw new LatentsmithError("damaged", `${folder}manifest.json is damaged. Upload the export again.`);
 }
+
+/**
+ * Memory is set aside for the sizes that a manifest states, before any of the data is seen.
+ * @param {Manifest} manifest
+ */
+function isSound(manifest) {
+  try {
+    return (
+      manifest.sizes.length > 0 &&
+      partsOf(manifest).every(({ bytes }) => Number.isInteger(bytes) && bytes > 0 && bytes <= PART_BYTES) &&
+      joinedOf(manifest).every((parts) => sum(parts.map((part) => part.bytes)) <= BINDING_BYTES)
+    );
+  } catch {
+    return false; // A field is missing, or is of another type.
+  }
+}
+
+/** @param {Manifest} manifest */
+export const stagesOf = ({ encoders, sizes }) => [
+  ...encoders,
+  ...sizes.flatMap((size) => [size.denoiser, size.sampler, size.decoder]),
+];
+
+/**
+ * The lists of parts that each become one buffer.
+ * @param {Manifest} manifest
+ * @returns {Part[][]}
+ */
+const joinedOf = (manifest) => [
+  ...Object.values(manifest.networks).flatMap((network) => network.banks),
+  ...manifest.encoders.map((encoder) => encoder.tokenizer),
+  ...manifest.sizes.flatMap((size) => Object.values(size.schedules).map((table) => table.rows)),
+  ...stagesOf(manifest).flatMap(({ check }) => [...Object.values(check.inputs), ...Object.values(check.outputs)]),
+];
+
+/** @param {Manifest} manifest */
+export const partsOf = (manifest) =>
+  [...joinedOf(manifest), ...Object.values(manifest.networks).map((network) => network.table)].flat();
 
 /** @param {Size} size */
 export const nameOf = (size) => `${size.width}x${size.height}`;
@@ -39,11 +85,12 @@ export function infoOf(manifest) {
   const parts = Object.values(manifest.networks).flatMap((network) => [...network.banks.flat(), ...network.table]);
   const schedules = Object.entries(manifest.sizes[0].schedules);
   return {
-    name: manifest.base,
+    name: manifest.name,
     family: manifest.family,
     bits: manifest.bits,
     bytes: sum(parts.map((part) => part.bytes)),
     sizes: manifest.sizes.map(nameOf),
+    latents: manifest.sizes.map((size) => size.latents),
     samplers: Object.fromEntries(schedules.map(([name, table]) => [name, table.lengths.length])),
     defaults: manifest.defaults,
     takesGuidance: manifest.guided !== "never",

@@ -1,15 +1,15 @@
 // A loaded export: its weights on the GPU, and its stages ready to be opened.
 
 /** @import { LoadOptions, Tensors } from "../latentsmith.js" */
-/** @import { Inputs } from "./session.js" */
+/** @import { Inputs, Opening } from "./session.js" */
 /** @import { Manifest, Program, Stage } from "./types.js" */
 /** @import { Weights } from "./weights.js" */
 
 import { fetchJson, Parts } from "./download.js";
 import { requireInput } from "./errors.js";
 import { Gpu } from "./gpu.js";
-import { Kernels } from "./kernels.js";
-import { folderUrl, nameOf, readManifest } from "./manifest.js";
+import { Kernels, requireVariant } from "./kernels.js";
+import { folderUrl, nameOf, partsOf, readManifest, stagesOf } from "./manifest.js";
 import { sizeOf, sum } from "./numbers.js";
 import { Session } from "./session.js";
 import { Tokenizer } from "./tokenizer.js";
@@ -33,10 +33,7 @@ export class Pipeline {
     this.gpu = kernels.gpu;
     this.kernels = kernels;
     this.parts = parts;
-    this.stages = [
-      ...manifest.encoders,
-      ...manifest.sizes.flatMap((size) => [size.denoiser, size.sampler, size.decoder]),
-    ];
+    this.stages = stagesOf(manifest);
   }
 
   /**
@@ -45,13 +42,12 @@ export class Pipeline {
    */
   static async load(folder, options) {
     const { signal, variant, cache = true } = options;
-    requireInput([undefined, "register", "workgroup"].includes(variant), 'The variant is "register" or "workgroup".');
+    requireVariant(variant);
     const gpu = await Gpu.open();
     try {
       const manifest = await readManifest(folder, signal);
       const home = folderUrl(options.weightsUrl ?? manifest.weightsUrl, folder);
-      const listed = JSON.stringify(manifest);
-      const parts = cache ? await Parts.cached(home, folder, (sha256) => listed.includes(sha256)) : new Parts(home);
+      const parts = cache ? await Parts.cached(home, folder, partsOf(manifest)) : new Parts(home);
       const pipeline = new Pipeline(manifest, new Kernels(gpu, variant), parts);
       await pipeline.#fetchCode(folder, signal);
       pipeline.weights = await loadWeights(gpu, parts, manifest.networks, options);
@@ -69,7 +65,8 @@ export class Pipeline {
   async #fetchCode(folder, signal) {
     await Promise.all(
       this.stages.map(async ({ name, program }) => {
-        this.programs[name] = /** @type {Program} */ (await fetchJson(new URL(program, folder), signal));
+        const found = await fetchJson(new URL(program, folder), signal, this.manifest.files[program]);
+        this.programs[name] = /** @type {Program} */ (found);
       }),
     );
     const shaders = Object.values(this.programs).flatMap((program) => program.shaders);
@@ -96,14 +93,14 @@ export class Pipeline {
    * Opens a stage for as long as `use` takes.
    * @template T
    * @param {Stage} stage
-   * @param {AbortSignal | undefined} signal
+   * @param {Opening} options
    * @param {(session: Session) => Promise<T>} use
    */
-  async within(stage, signal, use) {
+  async within(stage, options, use) {
     const session = new Session(stage.name, this.kernels, this.programs[stage.name], this.weights[stage.network]);
     try {
       await this.gpu.settled();
-      await session.open(signal);
+      await session.open(options);
       return await use(session);
     } finally {
       session.close();
@@ -116,7 +113,7 @@ export class Pipeline {
    * @param {AbortSignal} [signal]
    */
   run(stage, inputs, signal) {
-    return this.within(stage, signal, (session) => session.run(inputs, signal).then(() => session.readAll()));
+    return this.within(stage, { signal }, (session) => session.run(inputs, signal).then(() => session.readAll()));
   }
 
   /**
@@ -130,7 +127,7 @@ export class Pipeline {
     /** @type {Record<string, { values: Float32Array, rows: number }[]>[]} */
     const pieces = prompts.map(() => ({}));
     for (const [index, stage] of this.manifest.encoders.entries()) {
-      await this.within(stage, signal, async (session) => {
+      await this.within(stage, { signal }, async (session) => {
         for (const [place, prompt] of prompts.entries()) {
           await session.run(this.tokenizers[index].encode(prompt), signal);
           for (const [name, { shape }] of Object.entries(session.program.outputs)) {

@@ -1,6 +1,6 @@
 // A program with its scratch memory. It holds that only while it is open, so the stages take turns with the GPU.
 
-/** @import { Tensors } from "../latentsmith.js" */
+/** @import { Tensors, Variant } from "../latentsmith.js" */
 /** @import { Gpu, Launch } from "./gpu.js" */
 /** @import { Kernels } from "./kernels.js" */
 /** @import { Dispatch, Program } from "./types.js" */
@@ -11,6 +11,7 @@ import { sizeOf } from "./numbers.js";
 import { lookUp } from "./weights.js";
 
 /** @typedef {Record<string, ArrayLike<number> | number | GPUBuffer>} Inputs */
+/** @typedef {{ signal?: AbortSignal, variant?: Variant }} Opening */
 
 const MAX_GROUPS = 65_535; // WebGPU's default limit.
 const MAX_COST = 2 ** 34; // Operations in one dispatch: a sixth of a second on a phone.
@@ -39,8 +40,8 @@ export class Session {
     this.weights = weights;
   }
 
-  /** @param {AbortSignal} [signal] */
-  async open(signal) {
+  /** @param {Opening} options */
+  async open({ signal, variant: forced } = {}) {
     const { slots, shaders, dispatches } = this.program;
     this.#slots = await this.allocate(slots);
     /** @type {Map<number, number>} */
@@ -51,7 +52,7 @@ export class Session {
       signal?.throwIfAborted();
       const shader = shaders[dispatch.shader];
       const trials = () => this.#prepare(shader.variants.map((_, variant) => runsOf(dispatch, variant)[0]));
-      variants.set(dispatch.shader, await this.kernels.choose(shader, trials));
+      variants.set(dispatch.shader, await this.kernels.choose(shader, trials, forced));
     }
     this.#launches = await this.#prepare(dispatches.flatMap((each) => runsOf(each, variants.get(each.shader) ?? 0)));
   }

@@ -2,7 +2,7 @@
 
 import type { Info, Sampler } from "../latentsmith.js";
 
-/** A file among the weights, named by its hash. Longer data is a list of parts. */
+/** A file of at most 24 MiB among the weights, named by its hash. Longer data is a list of parts. */
 export interface Part {
   sha256: string;
   bytes: number;
@@ -22,6 +22,8 @@ export interface Stage {
 export interface Size {
   width: number;
   height: number;
+  /** Their shape: 1, channels, height and width. */
+  latents: number[];
   /** What the denoiser is told besides the text. */
   settings: Record<"prompt" | "negative", Record<string, number[]>>;
   /** The rows of the schedule for 1 step, then for 2, and so on, with how many each has. */
@@ -33,8 +35,15 @@ export interface Size {
 
 export interface Manifest {
   format: number;
+  target: "webgpu";
+  /** The SHA-256 of each file but the parts, by its path, with any CRLF read as LF. */
+  files: Record<string, string>;
+  software: { name: string; version: string };
+  /** The page's title. */
+  name: string;
   base: string;
   family: string;
+  loras: { name: string; strength: number; sha256: string }[];
   bits: number;
   weightsUrl: string;
   defaults: Info["defaults"];
@@ -45,8 +54,8 @@ export interface Manifest {
   columns: string[];
   /** Some of PyTorch's noise, to check ours by. */
   noise: { seed: number; values: number[] };
-  /** A bank is one GPU buffer. A table stays on the CPU, in rows of float16. */
-  networks: Record<string, { banks: Part[][]; table: Part[] }>;
+  /** A bank is one GPU buffer. A table stays on the CPU, and each of its parts has whole rows of float16. */
+  networks: Record<string, { banks: Part[][]; table: Part[]; quantizedDecibels?: number }>;
   encoders: (Stage & { tokenizer: Part[] })[];
   sizes: Size[];
 }

@@ -8,7 +8,8 @@
 import { requireInput } from "./errors.js";
 import { fromHalf, sum } from "./numbers.js";
 
-/** @typedef {{ banks: GPUBuffer[], table: Blob[] }} Weights */
+/** @typedef {{ data: Blob | Uint8Array<ArrayBuffer>, bytes: number }} Piece */
+/** @typedef {{ banks: GPUBuffer[], table: Piece[] }} Weights */
 
 const PARALLEL_DOWNLOADS = 4;
 
@@ -24,15 +25,20 @@ export async function loadWeights(gpu, parts, networks, { signal, onProgress }) 
   const buffers = await gpu.allocate(sizes, "the model's weights");
   /** @type {Record<string, Weights>} */
   const loaded = {};
-  /** @type {{ part: Part, arrived: number, keep: (bytes: Uint8Array<ArrayBuffer>) => void }[]} */
+  /** @type {{ part: Part, arrived: number, keep: (bytes: Uint8Array<ArrayBuffer>) => unknown }[]} */
   const jobs = [];
   for (const [name, network] of Object.entries(networks)) {
     /** @type {Weights} */
     const weights = { banks: buffers.splice(0, network.banks.length), table: [] };
     loaded[name] = weights;
     for (const [index, part] of network.table.entries()) {
-      // A browser may move a Blob to disk.
-      jobs.push({ part, arrived: 0, keep: (bytes) => Object.assign(weights.table, { [index]: new Blob([bytes]) }) });
+      jobs.push({
+        part,
+        arrived: 0,
+        async keep(bytes) {
+          weights.table[index] = { data: (await parts.stored(part)) ?? bytes, bytes: part.bytes };
+        },
+      });
     }
     for (const [index, bank] of network.banks.entries()) {
       for (const [place, part] of bank.entries()) {
@@ -56,7 +62,7 @@ export async function loadWeights(gpu, parts, networks, { signal, onProgress }) 
         job.arrived = Math.max(job.arrived, count); // A retry does not move the bar back.
         onProgress?.({ loaded: sum(jobs.map((each) => each.arrived)), total });
       });
-      job.keep(bytes);
+      await job.keep(bytes);
       await gpu.settled();
     }
   }
@@ -65,16 +71,18 @@ export async function loadWeights(gpu, parts, networks, { signal, onProgress }) 
 }
 
 /**
- * @param {Blob[]} pieces Rows of float16.
+ * @param {Piece[]} pieces Rows of float16.
  * @param {ArrayLike<number>} ids
  * @param {number} width
  */
 export async function lookUp(pieces, ids, width) {
-  const table = new Blob(pieces);
   const rows = new Float32Array(ids.length * width);
   const read = async (/** @type {number} */ id) => {
-    const halves = new Uint16Array(await table.slice(2 * id * width, 2 * (id + 1) * width).arrayBuffer());
-    requireInput(halves.length === width, `The token ${id} is not in the model's vocabulary.`);
+    let start = 2 * id * width;
+    let at = 0;
+    for (; at < pieces.length && start >= pieces[at].bytes; at++) start -= pieces[at].bytes;
+    requireInput(at < pieces.length, `The token ${id} is not in the model's vocabulary.`);
+    const halves = new Uint16Array(await new Response(pieces[at].data.slice(start, start + 2 * width)).arrayBuffer());
     return /** @type {const} */ ([id, Float32Array.from(halves, fromHalf)]);
   };
   const found = new Map(await Promise.all(Array.from(new Set(Array.from(ids)), read)));
