@@ -19,7 +19,7 @@ from latentsmith.training.activations import forward_peak
 from latentsmith.training.memory import Load, MemoryPlan, plan_memory
 from latentsmith.training.settings import TrainSettings
 from latentsmith.training.team import Team
-from latentsmith.weights.fitting import EXACT, Bulk, Wishes, fit, measure_room
+from latentsmith.weights.fitting import EXACT, USABLE, Bulk, Wishes, fit, measure_room
 
 TEXT_WORKING = 12  # Times the result. A language model keeps the output of every layer, and three are joined.
 ROOMY_GROWTH = 1.5  # Of activations on a CPU, when freed memory is kept for reuse.
@@ -96,16 +96,16 @@ class Forecast:
         return weights + forward_peak(lambda: network(torch.empty(1, *shape, device="meta", dtype=dtype)))
 
     def summary(self) -> Memory:
-        # The room was measured with Python and its libraries already in memory.
+        """The planner leaves a share to fragmentation and work space, and measures the room with Python in memory."""
         own = psutil.Process().memory_info().rss if self.device.type != "cuda" else 0
-        stages = {name: round(own + size) for name, size in self.stages.items()}
+        stages = {name: round(own + size / USABLE) for name, size in self.stages.items()}
         text = self.plan.text or (self.text[0] if "text" in self.encodes else None)
         settings = {"dtype": dtype_name(self.placement.dtype)} | self.plan.summary()
         del settings["predicted_bytes"]
         return Memory(
             device=str(self.device),
             peak=max(stages.values()),
-            room=round(own + self.plan.room),
+            room=round(own + self.plan.room / USABLE),
             fits=self.fits,
             stages=stages,
             offloaded=round(self._offloaded),

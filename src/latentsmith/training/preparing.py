@@ -83,7 +83,7 @@ def prepare(folder: RunFolder, settings: TrainSettings, family: Family, placemen
         check_together(settings, family, placement)  # Again, with the quantization that the run chose.
     else:
         resuming.refuse_to_overwrite(folder)
-    family.check_denoiser()  # Now, and not after hours of caching.
+    family.check_weights()  # Now, and not after hours of caching.
     targets = Targets(checkpoint.ranks, {}) if checkpoint else choose_targets(family, settings)
     subsets, wanted = [Subset.of(dataset, family) for dataset in open_datasets(settings)], Wanted(family, settings)
     with cache_job(subsets, family, settings, placement, team, wanted.prompts) as job:
