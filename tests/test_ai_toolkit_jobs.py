@@ -162,7 +162,7 @@ def test_gpus_are_counted_as_torch_counts_them():
 @pytest.mark.parametrize("is_installed", [True, False])
 def test_a_missing_extra_is_listed(read, monkeypatch, is_installed):
     for module in (ai_toolkit, ai_toolkit_train):
-        monkeypatch.setattr(module, "find_spec", lambda name: is_installed)
+        monkeypatch.setattr(module, "is_installed", lambda name: is_installed)
     found = read({"train.optimizer": "adamw8bit", "logging.use_wandb": True})
     expected = ("adamw8bit", ["wandb"], 0) if is_installed else ("adamw", None, 2)
     assert (found.settings.optimizer, found.settings.log_with, found.err.count("pip install")) == expected

@@ -45,6 +45,23 @@ def test_the_readmes_job_in_a_fresh_interpreter_with_no_word_from_any_library(ph
             assert image.size == (64, 64)
 
 
+def test_the_program_imports_bitsandbytes_only_when_it_is_used(photos, models, tmp_path):
+    script = """
+import sys
+from latentsmith.cli import main
+def run(given, run=main.run):
+    assert run(["cache", *given[:3]]) == 0 and not sys.modules["bitsandbytes"]
+    return run(["train", *given])
+main.run = run
+main.main()
+"""
+    flags = ["--out", tmp_path / "run", "--steps=1", "--preview-every=0", "--quantize=nf4", "--optimizer=adamw8bit"]
+    done = subprocess.run(
+        [sys.executable, "-c", script, photos, "--model", models("klein"), *flags], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "in nf4" in done.stderr and "Warning" not in done.stderr, done.stderr
+
+
 def test_the_program_exits_with_the_commands_code():
     done = subprocess.run([sys.executable, "-m", "latentsmith", "cahce"], capture_output=True, text=True)
     assert done.returncode == 2 and "Traceback" not in done.stderr

@@ -1,5 +1,6 @@
 """The commands that write a model for other programs."""
 
+import shlex
 from typing import Annotated, Literal
 
 from cyclopts import Parameter
@@ -85,9 +86,11 @@ def export(
         model_yaml=model_yaml,
     )
     if reason := summary.get("reason"):
-        remedy = summary.get("remedy", f"`latentsmith verify {out}` does it later.")
+        remedy = summary.get("remedy", f"`latentsmith verify {shlex.quote(out)}` does it later.")
         note(f"The export is not verified: {reason}. {remedy}")
-    show(summary, f"Wrote {out}, {'and checked it against PyTorch' if summary['verified'] else 'not verified'}.", json)
+    checked = "and checked it against PyTorch" if summary["verified"] else "not verified"
+    next_step = f" To try it: latentsmith serve {shlex.quote(out)}" if to == "webgpu" else ""
+    show(summary, f"Wrote {out}, {checked}.{next_step}", json)
 
 
 def compile(export: str, /, *, no_verify: bool = False, json: Json = False) -> None:

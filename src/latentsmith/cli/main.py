@@ -11,6 +11,7 @@ from latentsmith import __version__
 from latentsmith.cli import caching, checking, commands, exporting, running, store
 from latentsmith.data.preparation import complaint
 from latentsmith.errors import LatentsmithError
+from latentsmith.runtime.extras import hide_bitsandbytes
 from latentsmith.runtime.progress import note
 
 USER_MISTAKE, INTERRUPTED = 2, 130
@@ -68,4 +69,5 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     gc.set_threshold(50_000)  # At Python's own 700, collecting is a quarter of the time that importing diffusers takes.
+    hide_bitsandbytes()
     sys.exit(run(sys.argv[1:]))

@@ -34,7 +34,7 @@ def check_destination(out: Path, source: Source, size: int, is_earlier_export: C
         raise LatentsmithError(
             f"{out} exists, and is not just an earlier export of this kind. Remove it, or choose another --out."
         )
-    check_room(out, size, out, "Make room, or choose another --out or a smaller --dtype.")
+    check_room(out, size, out, "Make room, or choose another --out, or fewer bits for each weight.")
 
 
 def export_tag(kind: str) -> dict[str, str]:

@@ -10,6 +10,7 @@ from latentsmith.errors import LatentsmithError
 from latentsmith.precompute.scanning import Found, Share, scan
 from latentsmith.precompute.work import Outcome, Task, Work
 from latentsmith.runtime.devices import choose_devices, choose_dtype
+from latentsmith.runtime.extras import install_command
 
 ITEMS_PER_DEVICE = 32  # Fewer than this do not repay loading one more copy of a network.
 
@@ -58,6 +59,6 @@ def open_executor(
     try:
         from latentsmith.precompute.cluster import connect
     except ImportError as error:
-        raise LatentsmithError("--ray needs Ray. In the latentsmith checkout, run: pip install '.[ray]'") from error
+        raise LatentsmithError(f"--ray needs Ray. Run: {install_command('ray')}") from error
     with connect(ray, half_dtype, device, dtype, workers) as executor:
         yield executor

@@ -9,10 +9,31 @@ from typing import Any
 
 from latentsmith.errors import LatentsmithError
 
+_HIDDEN: set[str] = set()
+
+
+def install_command(extra: str) -> str:
+    """It adds to the latentsmith that is installed, whether that came from a checkout, a wheel or git."""
+    return f'pip install "latentsmith[{extra}]"'
+
+
+def is_installed(module: str) -> bool:
+    return module in _HIDDEN or find_spec(module) is not None
+
 
 def need(module: str, extra: str, purpose: str) -> None:
-    if find_spec(module) is None:
-        raise LatentsmithError(f"{purpose} needs {module}. In the latentsmith checkout, run: pip install '.[{extra}]'")
+    if not is_installed(module):
+        raise LatentsmithError(f"{purpose} needs {module}. Run: {install_command(extra)}")
+
+
+def hide_bitsandbytes() -> None:
+    """diffusers imports it for every model, which is a third of a command's start. `bitsandbytes` still gives it.
+
+    Only for a process that is ours alone, since diffusers and peft remember that they did not find it.
+    """
+    if "bitsandbytes" not in sys.modules and is_installed("bitsandbytes"):
+        _HIDDEN.add("bitsandbytes")
+        sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
 
 
 @cache
@@ -21,8 +42,10 @@ def bitsandbytes() -> Any:
 
     On some CPUs, importing it downloads and runs a kernel from the Hub. We do not use that kernel, so it is not let.
     """
-    if find_spec("bitsandbytes") is None:
+    if not is_installed("bitsandbytes"):
         return None
+    if sys.modules.get("bitsandbytes") is None:
+        sys.modules.pop("bitsandbytes", None)
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     kernels = sys.modules.get("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]

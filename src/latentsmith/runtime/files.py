@@ -16,6 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 from rich.filesize import decimal
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
+from latentsmith.runtime.extras import install_command
 from latentsmith.runtime.locks import locked
 
 PathLike = str | os.PathLike[str]
@@ -69,7 +70,7 @@ def open_filesystem(location: PathLike) -> tuple[Any, str]:
         filesystem, path = fsspec.url_to_fs(os.fspath(location))
     except ImportError as error:
         is_s3 = os.fspath(location).startswith("s3")
-        advice = "In the latentsmith checkout, run: pip install '.[s3]'" if is_s3 else str(error)
+        advice = f"Run: {install_command('s3')}" if is_s3 else str(error)
         raise LatentsmithError(f"Reading {location} needs a package that is not installed. {advice}") from error
     except Exception as error:  # Each kind of file system has errors of its own.
         raise LatentsmithError(f"Cannot open {location}: {error}.") from error

@@ -38,18 +38,21 @@ class Bar:
     def __init__(self, progress: Progress, title: str, total: int | None, done: int) -> None:
         self._progress, self._title, self._total, self._first, self._done = progress, title, total, done, done
         self._task = progress.add_task(title, total=total, completed=done, detail="")
-        self._started = self._logged = time.monotonic()
+        self._started: float | None = None
+        self._logged = time.monotonic()
 
     def advance(self, count: int = 1, detail: str = "") -> None:
+        is_first, now = self._started is None, time.monotonic()
         self._done += count
         self._progress.update(self._task, completed=self._done, detail=detail)
-        now = time.monotonic()
+        if is_first:  # It may have waited for a network to load, so the pace is taken from here.
+            self._started, self._first = now, self._done
         if self._progress.disable and now - self._logged >= LOG_SECONDS:
             self._logged = now
-            line = f"{self._title} {self._done}"
-            if self._total and self._done > self._first:
+            line = f"{self._title} {self._done}" + (f"/{self._total}" if self._total else "")
+            if self._total and self._started is not None and self._done > self._first:
                 left = (now - self._started) * (self._total - self._done) / (self._done - self._first)
-                line += f"/{self._total}, {timedelta(seconds=round(left))} left"
+                line += f", {timedelta(seconds=round(left))} left"
             note(f"{line}  {detail}".rstrip())
 
 

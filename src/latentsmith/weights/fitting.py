@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -14,7 +13,7 @@ from torch import nn
 
 from latentsmith.errors import LatentsmithError
 from latentsmith.runtime.devices import Placement
-from latentsmith.runtime.extras import need
+from latentsmith.runtime.extras import is_installed, need
 from latentsmith.runtime.progress import note
 from latentsmith.weights.compact import block_layers, offloaded_blocks
 from latentsmith.weights.quantizing import FORMS
@@ -128,7 +127,7 @@ class Wishes:
         if self.quantize == "fp8" and placement.device.type == "mps":
             raise LatentsmithError("Apple GPUs have no fp8. Use int8, which takes the same memory.")
         for form, may_offload in order if self.quantize is None else [(self.quantize, True)]:
-            if form != "nf4" or find_spec("bitsandbytes"):
+            if form != "nf4" or is_installed("bitsandbytes"):
                 steps = OFFLOAD_STEPS if may_offload and placement.device.type == "cuda" else 0
                 shares = [step / OFFLOAD_STEPS for step in range(steps + 1)] if self.offload is None else [self.offload]
                 yield from (replace(placement, quantize=form, offload=share) for share in shares)

@@ -5,11 +5,11 @@ import os
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
 
 from latentsmith.data.paths import is_foreign_drive
 from latentsmith.errors import LatentsmithError
+from latentsmith.runtime.extras import install_command, is_installed
 from latentsmith.training.documents import Keys
 from latentsmith.training.foreign import ai_toolkit_keys as keys
 from latentsmith.training.foreign.ai_toolkit_data import read_datasets, read_previews
@@ -269,10 +269,10 @@ def _trackers(logging: Table, holder: Table) -> list[str] | None:
     trackers = []
     for name, table, key in (("wandb", logging, "use_wandb"), ("tensorboard", holder, "log_dir")):
         if table.is_on(key) and "log_with" not in table.reading.flags:
-            if find_spec(name):
+            if is_installed(name):
                 trackers.append(name)
             else:
-                table.decline(key, f"{name} is not installed: in the latentsmith checkout, pip install '.[{name}]'")
+                table.decline(key, f"{name} is not installed: {install_command(name)}")
     if "tensorboard" in trackers:
         holder.decline("log_dir", "TensorBoard's files go in the run folder")
     logging.close(keys.LOGGING)

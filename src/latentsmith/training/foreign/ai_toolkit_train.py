@@ -1,8 +1,8 @@
 """The `train` section of an ai-toolkit job. Defaults here are ai-toolkit's."""
 
-from importlib.util import find_spec
 from typing import Any
 
+from latentsmith.runtime.extras import install_command, is_installed
 from latentsmith.training.foreign import ai_toolkit_keys as keys
 from latentsmith.training.foreign.tables import Table
 
@@ -110,9 +110,9 @@ def _optimizer(train: Table) -> dict[str, Any]:
     options.close(keys.OPTIMIZER)
     if "optimizer" in flags:
         optimizer = flags["optimizer"]
-    elif optimizer == "adamw8bit" and not find_spec("bitsandbytes"):
+    elif optimizer == "adamw8bit" and not is_installed("bitsandbytes"):
         optimizer = "adamw"
-        train.decline("optimizer", "plain adamw is used; for 8 bits, pip install '.[quant]' in latentsmith's checkout")
+        train.decline("optimizer", f"plain adamw is used; for 8 bits, {install_command('quant')}")
     elif name not in OPTIMIZERS:
         train.decline("optimizer", f"there is no {name}, so {optimizer} is used; --optimizer chooses another")
     elif decay and name.startswith("adam") and not name.startswith("adamw"):
