@@ -1,6 +1,7 @@
 """One job on a bucket and on a cluster gives what one plain process gives."""
 
 import os
+import re
 import shutil
 from contextlib import suppress
 
@@ -105,7 +106,9 @@ def test_ray_on_s3_with_a_worker_killed_and_a_tar_damaged(bucket, cluster, model
     finally:
         done = job.finish(600)
     assert len(workers) == 2 and len(committed) < len(commits()), done
-    assert done.code == 2 and "3.tar is truncated" in done.err and "Traceback" not in done.err, done.err
+    assert done.code == 2 and "3.tar is truncated" in done.err and not re.search("Traceback|Warning", done.err), (
+        done.err
+    )
 
     with pytest.raises(LatentsmithError) as local:
         latentsmith.cache(source, models("sd15"), store=tmp_path / "local", device="cpu")

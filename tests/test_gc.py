@@ -65,7 +65,7 @@ def test_a_job_under_way_keeps_its_entries(photos, models, monkeypatch):
     assert removed == [0] * 9
 
 
-@pytest.mark.parametrize(("owner", "step", "encoded"), [(garbage, "_delete", 0)])
+@pytest.mark.parametrize(("owner", "step", "encoded"), [(garbage, "_delete", 0), (Store, "free_bytes", 4)])
 def test_a_job_that_starts_as_its_entries_are_collected_ends_with_them(
     photos, models, monkeypatch, owner, step, encoded
 ):

@@ -12,6 +12,7 @@ from support import stock
 from support.runs import PARITY_DB, contents, stored
 
 import latentsmith
+from latentsmith.families.registry import open_model
 from latentsmith.runtime.tensor_files import read_tensors
 
 FIXTURE = Path(__file__).parent / "fixtures/jobs/format-1"
@@ -75,6 +76,18 @@ def test_a_run_from_before_a_setting_existed_resumes_and_one_from_after_is_refus
     assert cli(*command).json["resumed_from"] == 2
 
 
+@pytest.mark.parametrize("name", stock.FAMILIES)
+def test_every_family_still_writes_the_recipes_that_its_stores_and_runs_are_known_by(models, name):
+    assert recipes(open_model(models(name))) == json.loads((FIXTURE.parent / "recipes-1.json").read_text())[name]
+
+
+def recipes(family):
+    """Less the parts that come from a model's own files, which the starter's store shows."""
+    own = ("vae", "encoder", "tokenizer")
+    whole = [family.autoencoder.recipe(), *family.text.recipe()["towers"]]
+    return json.loads(json.dumps([{key: value for key, value in each.items() if key not in own} for each in whole]))
+
+
 def newer_json(pattern):
     path = next(Path().glob(pattern))
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
@@ -99,6 +112,7 @@ STORE_COMMANDS += [["store", "dump", "photos", "--model", "starter", "--out", "s
 RUN_COMMANDS = [RESUME, ["train", "photos", "--model", "starter", "--out", "run"]]
 RUN_COMMANDS += [["sample", "run", "--prompt", "x", "--out", "x.png"], ["cache", "photos", "--model", "run"]]
 RUN_COMMANDS += [["export", "run", "--to", "comfy", "--out", "x.safetensors"]]
+RUN_COMMANDS += [["sample", "starter", "--lora", "run", "--prompt", "x", "--out", "x.png"]]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageOps
 from playwright.sync_api import sync_playwright
 from support.datasets import error, picture, write_files
-from support.runs import quick_train  # noqa: F401
+from support.runs import quick_train, shorten_captions  # noqa: F401
 
 from latentsmith.training.trainer import Trainer
 
@@ -25,6 +25,11 @@ def browser():
         pytest.skip("needs Chromium or Chrome on PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=found, args=FLAGS)
+
+
+@pytest.fixture(autouse=True)
+def short_captions(monkeypatch):
+    shorten_captions(monkeypatch)
 
 
 def shown(element):

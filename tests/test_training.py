@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from support import stock
 from support.datasets import write_files, write_photos
-from support.runs import PARITY_DB, QUIET, metric, ours, quick_train, state  # noqa: F401
+from support.runs import PARITY_DB, QUIET, metric, ours, quick_train, shorten_captions, state  # noqa: F401
 
 import latentsmith
 from latentsmith import LatentsmithError
@@ -17,12 +17,17 @@ from latentsmith.training import previews
 from latentsmith.training.trainer import Trainer
 
 
+@pytest.fixture
+def short(monkeypatch):
+    shorten_captions(monkeypatch)
+
+
 def test_each_picture_keeps_its_caption_and_its_repeats(train, models, tmp_path, seen):
     colours = {"red": "3_a", "blue": "1_b"}
     for colour, folder in colours.items():
         write_files(tmp_path / "two" / folder, {"x.txt": colour})
         Image.new("RGB", (64, 64), colour).save(tmp_path / "two" / folder / "x.png")
-    train("klein", source=tmp_path / "two", steps=6, batch_size=2)
+    train("klein", source=tmp_path / "two", steps=4, batch_size=2)
     pipeline, counts = stock.load(models("klein")), Counter()
     for colour in colours:
         with torch.no_grad():
@@ -35,7 +40,7 @@ def test_each_picture_keeps_its_caption_and_its_repeats(train, models, tmp_path,
                 is_picture = torch.allclose(clean, latents[0], atol=1e-3)
                 assert is_picture == torch.allclose(hidden, text[0], atol=1e-4)
                 counts[colour] += is_picture
-    assert counts == {"red": 9, "blue": 3}
+    assert counts == {"red": 6, "blue": 2}
 
 
 def test_small_buckets_are_all_trained_on_with_fresh_latents(train, tmp_path, seen):
@@ -57,7 +62,7 @@ def test_caption_dropout_takes_effect_with_no_new_cache(train, photos, models, s
 
 
 @pytest.mark.parametrize("name", stock.TRAINABLE)
-def test_only_the_denoiser_is_in_memory_during_steps(train, monkeypatch, name):
+def test_only_the_denoiser_is_in_memory_during_steps(train, short, monkeypatch, name):
     step, alive = Trainer.train_step, []
 
     def checked(self, batches):
@@ -73,7 +78,7 @@ def test_only_the_denoiser_is_in_memory_during_steps(train, monkeypatch, name):
 
 
 @pytest.mark.parametrize("name", stock.TRAINABLE)
-def test_mixed_precision_keeps_float32_adapters_and_checkpointing_changes_nothing(train, monkeypatch, name):
+def test_mixed_precision_keeps_float32_adapters_and_checkpointing_changes_nothing(train, short, monkeypatch, name):
     wide, dtypes, step = train(name, out="wide", lr=1e-3, gradient_checkpointing=False), set(), Trainer.train_step
     recomputed = train(name, out="recomputed", lr=1e-3, gradient_checkpointing=True)
     torch.testing.assert_close(state(recomputed, 2), state(wide, 2), rtol=0, atol=1e-6)
@@ -95,12 +100,12 @@ def test_mixed_precision_keeps_float32_adapters_and_checkpointing_changes_nothin
     ("schedule", "shares"),
     [("constant", [0.5, 1, 1, 1, 1]), ("linear", [0.5, 1, 1, 2 / 3, 1 / 3]), ("cosine", [0.5, 1, 1, 0.75, 0.25])],
 )
-def test_learning_rate_schedules(train, schedule, shares):
+def test_learning_rate_schedules(train, short, schedule, shares):
     rates = metric(train(lr=0.01, lr_schedule=schedule, warmup=2, steps=5), "lr")
     assert list(rates.values()) == pytest.approx([0.01 * share for share in shares])
 
 
-def test_validation_noise_is_fixed_and_held_out_pictures_are_unseen(train, tmp_path, seen):
+def test_validation_noise_is_fixed_and_held_out_pictures_are_unseen(train, short, tmp_path, seen):
     run = train(source=write_photos(tmp_path / "three", count=3), lr=1e-30, validate_every=3, steps=4, holdout=1)
     losses = metric(run, "validation_loss")
     assert list(losses) == [0, 3, 4] and len(set(losses.values())) == 1
@@ -109,15 +114,19 @@ def test_validation_noise_is_fixed_and_held_out_pictures_are_unseen(train, tmp_p
         train(out="other", holdout=4)
 
 
-def test_previews_are_what_sample_draws_and_leave_training_alone(train, models):
-    run = train("sd15", lr=1e-2, preview_every=1, validate_every=2, preview_prompt=["a red fox"], preview_steps=3)
+def test_previews_are_what_sample_draws(train, models):
+    run = train("sd15", lr=1e-2, preview_every=2, preview_prompt=["a red fox"], preview_steps=3)
     for step, model in ((0, models("sd15")), (2, run)):
         with Image.open(run / f"previews/step-{step:06d}-0.png") as preview:
             assert stock.psnr(preview, ours(model, guidance=None)) >= PARITY_DB
-    torch.testing.assert_close(state(run, 2), state(train("sd15", out="plain", lr=1e-2), 2), rtol=0, atol=0)
 
 
-def test_a_failed_preview_does_not_stop_training(train, monkeypatch, capsys):
+def test_previews_and_validation_leave_training_alone(train, short):
+    run = train(lr=1e-2, ema=0.5, preview_every=1, validate_every=1, preview_steps=1)
+    torch.testing.assert_close(state(run, 2), state(train(out="plain", lr=1e-2, ema=0.5), 2), rtol=0, atol=0)
+
+
+def test_a_failed_preview_does_not_stop_training(train, short, monkeypatch, capsys):
     def fail(*_):
         raise torch.OutOfMemoryError("no room")
 
@@ -126,7 +135,7 @@ def test_a_failed_preview_does_not_stop_training(train, monkeypatch, capsys):
     assert "preview at step 1 failed, and training goes on: no room" in capsys.readouterr().err
 
 
-def test_a_diverging_run_stops_with_its_last_good_weights(train, tmp_path):
+def test_a_diverging_run_stops_with_its_last_good_weights(train, short, tmp_path):
     with pytest.raises(LatentsmithError, match=r"not finite.*--lr"):
         train(lr=1e30, steps=9, save_every=1)
     assert all(tensor.isfinite().all() for tensor in state(tmp_path / "run", 1).values())
@@ -145,12 +154,12 @@ def test_full_training_writes_the_average_as_a_diffusers_folder(train, models, n
     assert stock.psnr(ours(run), ours(models(name))) < 45
 
 
-def test_a_distilled_model_says_what_to_train_on(train, capsys):
+def test_a_distilled_model_says_what_to_train_on(train, short, capsys):
     train("klein-distilled", steps=1)
     assert "Train on the base model" in capsys.readouterr().err
 
 
-def test_a_run_inside_its_source_is_not_read_as_pictures(photos, models):
+def test_a_run_inside_its_source_is_not_read_as_pictures(short, photos, models):
     for steps in (1, 2):
         settings = QUIET | {"steps": steps, "preview_every": 1, "preview_steps": 1, "trigger": "ohwx"}
         summary = latentsmith.train(photos, models("klein"), photos / "run", **settings)

@@ -8,7 +8,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from support import plain, stock
 from support.datasets import picture, write_files, write_photos
-from support.runs import metric, quick_train, state  # noqa: F401
+from support.runs import metric, quick_train, shorten_captions, state  # noqa: F401
 
 from latentsmith import LatentsmithError
 from latentsmith.diffusion.flow import Flow
@@ -32,10 +32,13 @@ def replay(pipeline, run, steps, clip, lr=1e-2, rank=4, alpha=4, make_optimizer=
 
 
 @pytest.mark.parametrize("name", [*stock.FAMILIES, "sd15-v", "sdxl-refiner"])
-def test_lora_steps_match_plain_diffusers_and_peft(train, models, steps, name):
-    """With uneven accumulated batches, clipping, training guidance, and alpha unlike rank."""
-    run = train(name, batch_size=2, accumulate=3, alpha=8, lr=1e-2, max_grad_norm=0.001, guidance=2.5)
-    assert sorted(len(batch.clean) for batch in steps[0].batches) == [1, 1, 2]
+def test_lora_steps_match_plain_diffusers_and_peft(train, models, tmp_path, steps, name):
+    """With clipping, training guidance, and alpha unlike rank. Uneven accumulated batches are alike in every family."""
+    batches = (
+        {"accumulate": 3} if name in stock.TRAINABLE else {"source": write_photos(tmp_path / "two", 2, [(96, 64)])}
+    )
+    run = train(name, batch_size=2, alpha=8, lr=1e-2, max_grad_norm=0.001, guidance=2.5, **batches)
+    assert sorted(len(batch.clean) for batch in steps[0].batches) == ([1, 1, 2] if name in stock.TRAINABLE else [2])
     weights = replay(stock.load(models(name)), run, steps, 0.001, alpha=8, guidance=2.5)
     assert min(metric(run, "grad_norm").values()) > 0.001
     torch.testing.assert_close(state(run, 2), weights, rtol=0, atol=1e-3)
@@ -65,7 +68,8 @@ def test_a_planted_fault_fails_the_comparison(train, models, steps):
 
 @pytest.mark.parametrize("name", ["sd15", "sd15-v"])
 def test_min_snr(train, models, steps, name):
-    replay(stock.load(models(name)), train(name, min_snr=0.5, accumulate=4, steps=1), steps, 1.0, min_snr=0.5)
+    run = train(name, min_snr=0.5, batch_size=4, square=True, steps=1)
+    replay(stock.load(models(name)), run, steps, 1.0, min_snr=0.5)
 
 
 def test_min_snr_of_a_flow_caps_the_weight_of_the_clean_error():
@@ -97,8 +101,10 @@ def test_the_law_reaches_the_step_and_a_unet_has_only_one(train):
 
 
 def test_sdxl_is_told_the_original_size_and_the_crop(train, tmp_path, seen):
-    train("sdxl", source=write_photos(tmp_path / "one", 1, [(202, 128)]), square=True, flip=True, steps=8)
-    told = {tuple(batch.conditioning["time_ids"][0].tolist()) for batch in seen}
+    train(
+        "sdxl", source=write_photos(tmp_path / "one", 1, [(202, 128)]), square=True, flip=True, repeats=4, batch_size=4
+    )
+    told = {tuple(each) for batch in seen for each in batch.conditioning["time_ids"].tolist()}
     assert told == {(128, 202, 0, 18, 64, 64), (128, 202, 0, 19, 64, 64)}  # 101 wide, cut from either side.
 
 
@@ -165,7 +171,8 @@ def test_other_optimizers_match_their_libraries_and_resume_exactly(train, models
     assert any(each.dtype == torch.uint8 and each.ndim == 2 for each in moments) == (make is adamw8bit)
 
 
-def test_a_run_starts_from_a_lora_of_another_rank_and_resumes_without_it(train, tmp_path):
+def test_a_run_starts_from_a_lora_of_another_rank_and_resumes_without_it(train, monkeypatch):
+    shorten_captions(monkeypatch)
     first = train("klein", out="first", lr=1e-2, rank=2, alpha=8, only_layers="linear1", validate_every=2)
     assert {key.split(".")[-3] for key in load_file(first / "lora.safetensors")} == {"to_qkv_mlp_proj"}
     second = train("klein", init_lora=first, skip_layers=["ff", "attn.add_"], validate_every=2, alpha=1)

@@ -171,5 +171,5 @@ def embed(
     summary = latentsmith.embed(
         captions, model, out=out, force=force, store=store, device=device, dtype=dtype, **options
     ).summary
-    sentence = f"Wrote {summary['captions']} captions to {out}, leaving out {summary['duplicates']} duplicates."
+    sentence = f"Wrote {summary['captions']} caption(s) to {out}, leaving out {summary['duplicates']} duplicate(s)."
     show(summary, f"{sentence} {_counted(summary['text'])}", json)

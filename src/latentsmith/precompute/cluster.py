@@ -6,6 +6,7 @@ import pickle
 import socket
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, redirect_stdout
 from functools import partial
@@ -152,8 +153,11 @@ def _map(payloads: Iterable[Any], function: Any, options: Callable[[int], dict[s
     waiting, fruitless = {number: block(number, payload) for number, payload in enumerate(payloads)}, 0
     while count := len(waiting):
         blocks, cause = ray.data.from_arrow_refs(list(waiting.values())), "it was killed, perhaps for want of memory"
+        with warnings.catch_warnings():  # Ray Data has no other way yet to turn off the restarting of actors.
+            warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+            answers = blocks.map_batches(function, batch_size=None, **options(count))
         try:
-            for row in blocks.map_batches(function, batch_size=None, **options(count)).iter_rows():
+            for row in answers.iter_rows():
                 if isinstance(answer := pickle.loads(row["payload"]), Exception):
                     raise answer
                 if waiting.pop(int(row["number"]), None) is not None:
