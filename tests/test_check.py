@@ -180,6 +180,32 @@ def test_all_that_would_stop_training_is_told_at_once(cli, photos, models, tmp_p
     assert done.code == 2 and "unet" in done.err and not loads  # Not only after all has been cached.
 
 
+def test_a_run_folder_is_judged_as_train_would(train, photos, models, tmp_path):
+    def told(out, **settings):
+        return latentsmith.check(photos, models("klein"), out=out, **QUIET | settings)
+
+    other = write_files(tmp_path / "other", {"large.bin": bytes(10**7)})
+    assert told(other)["disk"] == told(tmp_path / "new")["disk"]
+    assert "would overwrite its logs" in told(write_files(other, {"logs/a": "a"}))["problems"][0]
+    run = train("klein", dtype="bfloat16")
+    again = told(run, steps=3)
+    assert (again["problems"], again["disk"]["text"], again["memory"]["settings"]["dtype"]) == ([], 0, "bfloat16")
+    assert "rank was 4" in told(run, rank=8)["problems"][0]
+    (photos / "0.txt").write_text("edited")
+    assert "0.png" in told(run)["problems"][0]
+
+
+def test_references_are_checked_with_no_model(photos, tmp_path):
+    assert (
+        "named like one"
+        in latentsmith.check(photos, masks=write_files(tmp_path / "m", {"x.png": saved(picture(0))}))["problems"][0]
+    )
+    (photos / "0.txt").unlink()
+    references = write_files(tmp_path / "r", {"0.png": saved(picture(0, (9, 9))), "1.png": saved(picture(0))})
+    found = latentsmith.check(photos, references=references, trigger="ohwx")
+    assert "its reference" in found["skipped"][0]["reason"] and found["missing_captions"] == found["problems"] == []
+
+
 def check_on_a_small_disk(photos, model, disk):
     def problems(size):
         disks.resize(disk, round(size))

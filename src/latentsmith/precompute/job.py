@@ -19,13 +19,12 @@ from latentsmith.precompute.manifest import Caption, Manifest, rows_of
 from latentsmith.precompute.plan import Plan
 from latentsmith.precompute.scanning import text_key
 from latentsmith.precompute.work import SHARED_ROWS, CaptionWork, PictureWork, Wanted, Work
-from latentsmith.runtime.devices import Placement
 from latentsmith.runtime.files import absolute
 from latentsmith.runtime.progress import note, progress_bar
 from latentsmith.store.index import Index
 from latentsmith.store.shelf import Store
 from latentsmith.store.uses import User, record_use
-from latentsmith.weights.fitting import EXACT, Bulk, Wishes, fit, measure_room
+from latentsmith.weights.fitting import Wishes
 
 
 class Counts(TypedDict):
@@ -77,6 +76,27 @@ def all_skipped(subsets: Sequence[Subset], plan: Plan) -> list[Skipped]:
     ]
 
 
+def check_companions(number: int, dataset: Dataset, plan: Plan) -> None:
+    """A sample may do without a reference or a mask, but a folder that serves none is a mistake."""
+    for companions in dataset.companions:
+        names = [sample.name for subset, sample in plan.samples() if subset == number]
+        found = {name: match.name for name in names if (match := companions.find(name))}
+        lacking, folder = [name for name in names if name not in found], companions.folder.path
+        if len(lacking) == len(names):
+            raise LatentsmithError(
+                f"No picture in {folder} is named like one in {dataset.source}, such as {names[0]}. "
+                "Only their endings may differ."
+            )
+        if lacking:
+            note(f"{folder} has no picture for {some(lacking, 3)}, which will do without.")
+        if shared := [file for file, count in Counter(found.values()).items() if count > 1]:
+            targets = some((name for name in found if found[name] == shared[0]), 3)
+            note(
+                f"{len(shared)} file(s) in {folder} each serve several pictures, as {shared[0]} serves "
+                f"{targets}. If that is not meant, give it the subfolders of {dataset.source}."
+            )
+
+
 @dataclass
 class CacheJob:
     """Entering it reads the datasets and plans. Then `run` encodes what the store lacks.
@@ -105,8 +125,7 @@ class CacheJob:
         self._extras = {text_key(prompt): prompt for prompt in ("", *self.prompts)}
         with ExitStack() as opened:
             self.plan = self._read_datasets(opened)
-            self._refuse_if_empty()
-            self._check_companions()
+            self._check_datasets()
             self.latents = opened.enter_context(closing(self._index(self.pictures)))
             self.plan.want("latents", self.latents)
             if self.with_text:  # Otherwise the text encoder's files are not even looked at.
@@ -136,12 +155,8 @@ class CacheJob:
         self.plan.want("text", self.text)
 
     def _quantize_to_fit(self) -> bool:
-        """Judged by the whole machine and not by what is free today, so that the next job finds these entries."""
         for device in self.executor.devices[:1]:
-            bulk = Bulk.of(self.family.text.outlines().values())
-            room = measure_room(device, self.text_wishes.memory, len(self.executor.devices), idle=True)
-            chosen = fit(bulk, Placement(device, self.executor.dtype), self.text_wishes, room, EXACT)
-            self.captions = replace(self.captions, wishes=replace(self.text_wishes, quantize=chosen.quantize))
+            self.captions = self.captions.quantized_to_fit(self.text_wishes, device, len(self.executor.devices))
         return self.captions.wishes.quantize != "none"
 
     def run(self, user: User | None = None, advice: str = "", reserved: int = 0) -> CacheSummary:
@@ -201,6 +216,11 @@ class CacheJob:
         for number, (dataset, _) in enumerate(self.subsets):
             dataset.refuse_damage(self.plan.skipped(number))
 
+    def _check_datasets(self) -> None:
+        self._refuse_if_empty()
+        for number, (dataset, _) in enumerate(self.subsets if self.part[1] == 1 else ()):
+            check_companions(number, dataset, self.plan)
+
     def _refuse_if_empty(self) -> None:
         """One part of many may rightly have no samples."""
         sizes = self.plan.subset_sizes()
@@ -208,27 +228,6 @@ class CacheJob:
             if self.part[1] == 1 and number not in sizes:
                 self.refuse_damage()
                 raise dataset.nothing_usable(self.plan.skipped(number))
-
-    def _check_companions(self) -> None:
-        """A sample may do without a reference or a mask, but a folder that serves none is a mistake."""
-        for number, (dataset, _) in enumerate(self.subsets):
-            for companions in dataset.companions if self.part[1] == 1 else ():
-                names = [sample.name for subset, sample in self.plan.samples() if subset == number]
-                found = {name: match.name for name in names if (match := companions.find(name))}
-                lacking, folder = [name for name in names if name not in found], companions.folder.path
-                if len(lacking) == len(names):
-                    raise LatentsmithError(
-                        f"No picture in {folder} is named like one in {dataset.source}, such as {names[0]}. "
-                        "Only their endings may differ."
-                    )
-                if lacking:
-                    note(f"{folder} has no picture for {some(lacking, 3)}, which will do without.")
-                if shared := [file for file, count in Counter(found.values()).items() if count > 1]:
-                    targets = some((name for name in found if found[name] == shared[0]), 3)
-                    note(
-                        f"{len(shared)} file(s) in {folder} each serve several pictures, as {shared[0]} serves "
-                        f"{targets}. If that is not meant, give it the subfolders of {dataset.source}."
-                    )
 
     def _encode_pictures(self) -> None:
         if count := self.plan.count("latents", True):

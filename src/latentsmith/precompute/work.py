@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple
@@ -25,13 +25,14 @@ from latentsmith.runtime.devices import Placement, dtype_name
 from latentsmith.runtime.threads import WORKERS, fan_out, map_ahead
 from latentsmith.store.shelf import Shelf, Store
 from latentsmith.store.writer import Writer
-from latentsmith.weights.fitting import EXACT, Wishes, place
+from latentsmith.weights.fitting import EXACT, Bulk, Wishes, fit, measure_room, place
 
 CHANGED = "changed, or could not be read again, while it was being cached"
 SHARED_ROWS = "shared-rows"  # The key of the rows that a text encoder gives every caption.
 BATCH_PIXELS, MAX_PICTURES = 2 * 1024 * 1024, 32  # The most that one batch holds on a GPU.
 BATCH_VALUES, MAX_CAPTIONS = 64 * 2**20, 16
 TASK_CAPTIONS = 16
+TEXT_WORKING = 12  # Times the result. A language model keeps the output of every layer, and three are joined.
 EXACT_WEIGHTS = Wishes(quantize="none")
 
 
@@ -83,11 +84,9 @@ class Work(ABC):
     def shelf(self) -> Shelf:
         return self.find_shelf()
 
-    def batch_on(self, device: torch.device) -> int:
-        return self.batch_size or (self._cpu_batch() if device.type == "cpu" else self._gpu_batch())
-
     def encoder(self, device: torch.device) -> BatchEncoder:
-        return BatchEncoder(self._load, Placement(device, self.dtype), self.batch_on(device))
+        size = self.batch_size or (self._cpu_batch() if device.type == "cpu" else self._gpu_batch())
+        return BatchEncoder(self._load, Placement(device, self.dtype), size)
 
     def run(self, encoders: Sequence[BatchEncoder], tasks: Iterable[Task], tag: str = "") -> Iterator[Outcome]:
         """Encode and store every wanted entry. All encoders draw on one stream, so one tar keeps them all busy."""
@@ -180,6 +179,17 @@ class CaptionWork(Work):
         values = self.text.stored_values(list(islice(captions, 0, None, max(count // 1000, 1))))
         return round(count * values) * self.dtype.itemsize
 
+    @property
+    def working_bytes(self) -> int:
+        """To encode one caption. A batch of several is halved until it fits."""
+        return TEXT_WORKING * sum(map(math.prod, self.text.shapes.values())) * self.dtype.itemsize
+
+    def quantized_to_fit(self, wishes: Wishes, device: torch.device, processes: int = 1) -> "CaptionWork":
+        """Judged by the whole machine and not by what is free today, so that the next job finds these entries."""
+        room = measure_room(device, wishes.memory, processes, idle=True).less(self.working_bytes)
+        chosen = fit(Bulk.of(self.text.outlines().values()), Placement(device, self.dtype), wishes, room, EXACT)
+        return replace(self, wishes=replace(wishes, quantize=chosen.quantize))
+
     def tasks(self, wanted: Iterable[Wanted], held: Any) -> Iterator[Task]:
         if self.text.shares_rows and SHARED_ROWS not in held:
             yield Task([Wanted(SHARED_ROWS, None)])
@@ -196,7 +206,9 @@ class CaptionWork(Work):
 
     def _load(self, placement: Placement) -> Encode:
         if all(tower.can_be_compact for tower in self.text.towers):
-            placement = place("text encoder", self.text.outlines().values(), placement, self.wishes, EXACT)
+            placement = place(
+                "text encoder", self.text.outlines().values(), placement, self.wishes, EXACT, self.working_bytes
+            )
         encoder = self.text.load(placement)
         return lambda captions: [encoder.shared_rows()] if captions == [None] else encoder.encode_for_store(captions)
 

@@ -1,7 +1,6 @@
 """`check`: all that `train` does before it loads a network, and a forecast of the rest."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -10,25 +9,18 @@ from latentsmith.data.framing import Framing
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family
 from latentsmith.families.registry import open_model
-from latentsmith.precompute.job import Subset
+from latentsmith.precompute.job import Subset, check_companions
 from latentsmith.precompute.plan import Plan
-from latentsmith.preflight.disk import Need, folder_bytes, predict_disk, shortfalls
-from latentsmith.preflight.dry_job import DryJob
-from latentsmith.preflight.memory import Forecast
+from latentsmith.preflight.rehearsal import Problems, Rehearsal
 from latentsmith.preflight.sheet import write_sheet
-from latentsmith.preflight.summary import CheckSummary
+from latentsmith.preflight.summary import CheckSummary, Needs
 from latentsmith.preflight.survey import Survey
-from latentsmith.runtime.devices import Placement
-from latentsmith.runtime.files import PathLike, is_url, local_path, nearest_folder
-from latentsmith.training.batches import Order
+from latentsmith.runtime.files import PathLike, local_path, nearest_folder
+from latentsmith.runtime.runs import RunFolder
 from latentsmith.training.config_files import gather_settings
-from latentsmith.training.memory import Load
-from latentsmith.training.preparing import PREVIEW_CANDIDATES, cache_job, open_datasets
-from latentsmith.training.previews import Wanted
+from latentsmith.training.preparing import open_datasets
 from latentsmith.training.resolving import resolve
-from latentsmith.training.settings import TrainSettings
-from latentsmith.training.sizes import predict_run
-from latentsmith.training.targets import choose_targets
+from latentsmith.training.resuming import recorded_dtype
 from latentsmith.training.team import Team
 
 USUAL_RESOLUTION, USUAL_MULTIPLE = 1024, 8  # With no model.
@@ -48,24 +40,28 @@ def check(
     """
     given = gather_settings({"source": source, "model": model} | settings, config, needs=())
     sheet, datasets = None if report is None else _report_path(report), open_datasets(given)
+    run = RunFolder(local_path(given.out, "--out")) if given.out else None
     family = None
     if given.model:
         family = open_model(given.model, given.vae, text_encoder=given.text_encoder or (), model_yaml=given.model_yaml)
-        placement = family.placement(given.device, given.dtype)
+        placement = family.placement(given.device, given.dtype or (recorded_dtype(run) if run else None))
         given = resolve(given, family, placement, Team(placement.device))
     with closing(Plan()) as plan:
-        survey = Survey([_subset(dataset, family) for dataset in datasets], plan)
-        findings = survey.findings(family.text if family else None)
-        summary = CheckSummary(
-            **findings, problems=[], download=None, disk=None, memory=None, report=str(sheet) if sheet else None
-        )
+        survey, problems = Survey([_subset(dataset, family) for dataset in datasets], plan), Problems()
         for number, dataset in enumerate(datasets):
-            with _noted(summary):
+            with problems.noted():
                 dataset.refuse_damage(plan.skipped(number))
                 if number not in plan.subset_sizes():
                     raise dataset.nothing_usable(plan.skipped(number))
+                check_companions(number, dataset, plan)
+        findings, needs = survey.findings(), Needs(download=None, disk=None, memory=None)
         if family:
-            _add_needs(summary, survey, family, given, placement)
+            with problems.noted():
+                findings["truncated"] = list(survey.truncated(family.text))
+            needs = Rehearsal(survey, family, given, placement, run, problems).needs()
+        summary = CheckSummary(
+            **findings, **needs, model=given.model, problems=problems.sentences, report=str(sheet) if sheet else None
+        )
         if sheet:
             write_sheet(sheet, survey, summary)
     return summary
@@ -83,64 +79,3 @@ def _subset(dataset: Dataset, family: Family | None) -> Subset:
     if family:
         return Subset.of(dataset, family)
     return Subset(dataset, Framing.of(dataset.preparation, USUAL_RESOLUTION, USUAL_MULTIPLE, takes_references=True))
-
-
-@contextmanager
-def _noted(summary: CheckSummary) -> Iterator[None]:
-    """One fault should not hide the next."""
-    try:
-        yield
-    except LatentsmithError as error:
-        summary["problems"] += [str(error)] * (str(error) not in summary["problems"])
-
-
-def _add_needs(
-    summary: CheckSummary, survey: Survey, family: Family, settings: TrainSettings, placement: Placement
-) -> None:
-    has_sound_weights = False
-    with _noted(summary):
-        family.check_weights()
-        has_sound_weights = True
-    downloads = []
-    with _noted(summary):
-        downloads = [each for each in family.downloads().values() if each.bytes]
-    summary["download"] = sum(each.bytes for each in downloads)
-    needs = [
-        Need("a download", each.folder, each.bytes, "HF_HOME chooses where downloads go.")
-        for each in downloads
-        if each.folder
-    ]
-    if len(survey.plan.subset_sizes()) == len(survey.subsets):
-        with _noted(summary):
-            needs += _forecast(summary, survey, family, settings, placement, has_sound_weights)
-    summary["problems"] += shortfalls(needs)
-
-
-def _forecast(
-    summary: CheckSummary,
-    survey: Survey,
-    family: Family,
-    settings: TrainSettings,
-    placement: Placement,
-    has_sound_weights: bool,
-) -> Sequence[Need]:
-    wanted, team = Wanted(family, settings), Team(placement.device)
-    job = cache_job(list(survey.subsets), family, settings, placement, team, wanted.prompts)
-    with DryJob(job, survey.plan, has_sound_weights) as dry:
-        manifest, ranks = dry.manifest(), choose_targets(family, settings).ranks
-        order = Order(manifest, settings, team.size)
-        previews = (
-            wanted.sizes([manifest[int(row)] for row in order.subject[:PREVIEW_CANDIDATES]])
-            if settings.preview_every
-            else []
-        )
-        run, out = predict_run(family, settings, ranks, manifest, previews), local_path(settings.out or ".", "--out")
-        summary["disk"] = disk = predict_disk(dry, max(run.final - (folder_bytes(out) if settings.out else 0), 0))
-        encodes = frozenset(kind for kind, size in (("latents", disk["latents"]), ("text", disk["text"])) if size)
-        load = Load.heaviest(order, settings)
-        summary["memory"] = Forecast(family, dry, settings, placement.device, ranks, load, previews, encodes).summary()
-    needs = [Need("the run", out, disk["run"] + run.spare, "Choose another --out, or fewer --keep-loras.")]
-    if encodes and not is_url(dry.store.location):
-        advice = "Choose another --store, or keep no text in it with --no-text."
-        needs.append(Need("the store", Path(dry.store.location), disk["store"], advice))
-    return needs

@@ -13,6 +13,7 @@ from latentsmith.errors import LatentsmithError
 from latentsmith.precompute.job import CacheJob
 from latentsmith.preflight.summary import Disk
 from latentsmith.runtime.files import nearest_folder
+from latentsmith.runtime.runs import RUN_CONTENTS, RunFolder
 
 SHELF_BYTES = 4500  # A recipe, and a commit's footer.
 TENSOR_BYTES = 150  # In its shard's header, and in its commit.
@@ -35,8 +36,10 @@ def predict_disk(job: CacheJob, run: int) -> Disk:
     return Disk(total=store + run, store=store, latents=latents, text=text, run=run)
 
 
-def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+def run_bytes(run: RunFolder) -> int:
+    """Of what a run has written so far. Other files may share its folder."""
+    tops = [run.path / name for name in RUN_CONTENTS] if run.config.is_file() else []
+    return sum(path.stat().st_size for top in tops for path in (top, *top.rglob("*")) if path.is_file())
 
 
 def shortfalls(needs: Sequence[Need]) -> Iterator[str]:

@@ -28,6 +28,9 @@ class DryJob(CacheJob):
     def _read_datasets(self, opened: ExitStack) -> Plan:
         return self._filled
 
+    def _check_datasets(self) -> None:
+        """Whoever filled the plan has done so."""
+
     def _index(self, work: Work) -> Index:
         """Finding a shelf means hashing the weights. That is not worth a download, nor is it if the store has none."""
         part = self.family.autoencoder if work is self.pictures else self.family.text

@@ -21,7 +21,6 @@ from latentsmith.training.settings import TrainSettings
 from latentsmith.training.team import Team
 from latentsmith.weights.fitting import EXACT, USABLE, Bulk, Wishes, fit, measure_room
 
-TEXT_WORKING = 12  # Times the result. A language model keeps the output of every layer, and three are joined.
 ROOMY_GROWTH = 1.5  # Of activations on a CPU, when freed memory is kept for reuse.
 RESOLUTIONS = (1024, 768, 512, 384, 256)
 
@@ -51,14 +50,12 @@ class Forecast:
     def text(self) -> tuple[Placement, float, float]:
         """How the text encoder is held while it fills the store, and its bytes on the device and on the host."""
         settings, bulk = self.settings, Bulk.of(self.family.text.outlines().values())
-        wishes, room = Wishes(settings.quantize_text, settings.offload_text), measure_room(self.device, settings.memory)
-        if wishes.quantize is None:  # As a cache job does, it goes by the whole machine.
-            idle = measure_room(self.device, settings.memory, idle=True)
-            wishes = replace(wishes, quantize=fit(bulk, self.placement, wishes, idle, EXACT).quantize)
-        chosen = fit(bulk, self.placement, wishes, room, EXACT)
-        values = self.job.captions.batch_on(self.device) * sum(map(math.prod, self.family.text.shapes.values()))
+        wishes = Wishes(settings.quantize_text, settings.offload_text, settings.memory)
+        work = replace(self.job.captions, dtype=self.placement.dtype).quantized_to_fit(wishes, self.device)
+        room = measure_room(self.device, settings.memory).less(work.working_bytes)
+        chosen = fit(bulk, self.placement, work.wishes, room, EXACT)
         device, host = bulk.needs(chosen)
-        return chosen, device + TEXT_WORKING * values * chosen.dtype.itemsize, host
+        return chosen, device + work.working_bytes, host
 
     @cached_property
     def stages(self) -> dict[str, float]:
@@ -144,19 +141,23 @@ class Forecast:
         for name in ("offload", "offload_text", "quantize", "quantize_text"):
             if getattr(settings, name) is not None:
                 yield {name: None}
+        if settings.no_text:
+            yield {"no_text": False}
         if settings.full and settings.ema:
             yield {"ema": 0}
+        if settings.full and settings.optimizer != "adamw8bit" and self.device.type != "mps":
+            yield {"optimizer": "adamw8bit"}
         yield from ({"resolution": side} for side in RESOLUTIONS if side < self.job.pictures.resolution)
 
     def _changed(self, changes: Sequence[Mapping[str, Any]]) -> "Forecast":
         update = {key: value for each in changes for key, value in each.items()}
         scale = update.pop("resolution", self.job.pictures.resolution) / self.job.pictures.resolution
-        settings, (channels, *sides), cell = (
-            self.settings.model_copy(update=update),
-            self.load.shapes[0],
-            self.family.packing,
-        )
+        settings, cell = self.settings.model_copy(update=update), self.family.packing
+        channels, *sides = self.load.shapes[0]
         target = (channels, *(max(round(side * scale / cell), 1) * cell for side in sides))
         load = Load(min(self.load.samples, settings.batch_size), [target, *self.load.shapes[1:]])
-        previews = [(round(width * scale), round(height * scale)) for width, height in self.previews]
-        return replace(self, settings=settings, load=load, previews=previews)
+        shrink = 1 if any(table.size for table in settings.previews) else scale
+        previews = [(round(width * shrink), round(height * shrink)) for width, height in self.previews]
+        # Most changes make what the store holds of no use.
+        encodes = frozenset({"latents"} if settings.no_text else {"latents", "text"})
+        return replace(self, settings=settings, load=load, previews=previews, encodes=encodes)

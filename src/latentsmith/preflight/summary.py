@@ -79,13 +79,19 @@ class Memory(TypedDict):
     suggested: dict[str, Any]
 
 
-class CheckSummary(Findings):
-    """`problems` are what would stop `train`. The needs are None with no model, or with nothing to train on."""
+class Needs(TypedDict):
+    """Each is None if there is no model, or if it cannot be known."""
 
-    problems: list[str]
     download: int | None
     disk: Disk | None
     memory: Memory | None
+
+
+class CheckSummary(Findings, Needs):
+    """`problems` are what would stop `train`."""
+
+    model: str | None
+    problems: list[str]
     report: str | None
 
 
@@ -125,7 +131,7 @@ def _dataset(summary: CheckSummary) -> Iterator[str]:
         "Heavily cropped": [f"{item['name']} (loses {item['lost']:.0%})" for item in summary["cropped"]],
     }
     yield from (f"{what} ({len(items):,}): {some(items, 3)}." for what, items in findings.items() if items)
-    if not summary["skipped"] and not any(findings.values()):
+    if summary["samples"] and not summary["skipped"] and not any(findings.values()):
         yield "No bad files, duplicates or missing captions, and no picture is too small or heavily cropped."
     if buckets := [f"{sides(each['size'])} ({each['samples']:,})" for each in summary["buckets"]]:
         yield f"Buckets: {some(buckets, MOST_BUCKETS)}."
@@ -133,9 +139,9 @@ def _dataset(summary: CheckSummary) -> Iterator[str]:
 
 def _needs(summary: CheckSummary) -> Iterator[str]:
     download, disk, memory = summary["download"], summary["disk"], summary["memory"]
-    if download is None:
+    if summary["model"] is None:
         yield "Give --model for its buckets, the captions that it would cut short, and the download, disk and memory."
-    else:
+    if download is not None:
         yield f"Download: {decimal(download) if download else 'nothing'}."
     if disk:
         store = f"{decimal(disk['store'])} in the store ({decimal(disk['text'])} of it text)"
@@ -151,7 +157,7 @@ def _verdict(memory: Memory) -> str:
     if memory["suggested"]:
         return f"That does not fit. It would with: {_flags(memory['suggested'])}"
     if not memory["fits"]:
-        return "That does not fit, and no settings would. Choose a smaller model, or a larger machine."
+        return "That does not fit, even at 256 px. Choose a smaller model, a larger machine, or a LoRA over --full."
     chosen = {name: value for name, value in memory["settings"].items() if value and value != "none"}
     count, blocks = chosen.pop("checkpointed_blocks", 0), chosen.pop("blocks")
     recomputed = f" and gradient checkpointing of {count} of {blocks} blocks" if count else ""
@@ -159,5 +165,11 @@ def _verdict(memory: Memory) -> str:
 
 
 def _flags(settings: Mapping[str, Any]) -> str:
-    flags = ([f"--{name.replace('_', '-')}"] + [str(value)] * (value is not True) for name, value in settings.items())
-    return " ".join(map(shlex.join, flags))
+    """A switch that is off is to be left out."""
+    flags = (
+        [f"--{name.replace('_', '-')}"] + [str(value)] * (value is not True)
+        for name, value in settings.items()
+        if value is not False
+    )
+    dropped = [f"no --{name.replace('_', '-')}" for name, value in settings.items() if value is False]
+    return " and ".join(filter(None, [" ".join(map(shlex.join, flags)), *dropped]))

@@ -65,7 +65,7 @@ class Survey:
         if (lost := _lost(tightest)) > MAX_CROPPED:
             self._cropped.append(Cropped(name=name, size=list(size), bucket=list(tightest.size), lost=round(lost, 2)))
 
-    def findings(self, text: TextModel | None) -> Findings:
+    def findings(self) -> Findings:
         buckets = Counter(ways[0][0].crop.size for _, sample in self.plan.samples() for ways in sample.sizes)
         return Findings(
             input=self.plan.records,
@@ -76,13 +76,13 @@ class Survey:
                 [full_name(self.subsets, *self.pictures[place]) for place in group]
                 for group in self._likenesses.groups()
             ],
-            truncated=list(self._truncated(text)) if text else [],
+            truncated=[],
             small=sorted(self._small, key=lambda item: math.prod(item["size"])),
             cropped=sorted(self._cropped, key=lambda item: -item["lost"]),
             buckets=[Bucket(size=list(size), samples=count) for size, count in buckets.most_common()],
         )
 
-    def _truncated(self, text: TextModel) -> Iterator[Truncated]:
+    def truncated(self, text: TextModel) -> Iterator[Truncated]:
         """A sample is listed once, for its longest caption."""
         samples = self.plan.samples()
         while some := list(islice(samples, TOKENIZED_AT_ONCE)):
@@ -116,6 +116,8 @@ def _look(share: Share, position: int, record: Record) -> _Look:
             return _Look(Found(share.number, position, Skipped(sample.name, f"{label}{error}")))
         cells = cells or miniature(picture)
     planned = plan_sample(sample, files, share.framing) if isinstance(labelled, Sample) else labelled
+    if isinstance(labelled, Sample) and isinstance(planned, Skipped):
+        return _Look(Found(share.number, position, planned))
     return _Look(
         Found(share.number, position, planned), not (isinstance(record, Sample) and record.caption), files, cells
     )

@@ -34,9 +34,7 @@ class Outputs:
 
     def __post_init__(self) -> None:
         self._saved_step = self.trainer.step
-        self._dtype = DTYPES[
-            self.settings.save_dtype or (self.settings.dtype if self.settings.full else None) or "float32"
-        ]
+        self._dtype = DTYPES[self.settings.stored_dtype]
 
     def checkpoint(self) -> None:
         if self.trainer.step <= self._saved_step:

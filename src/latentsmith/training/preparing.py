@@ -75,14 +75,20 @@ def open_datasets(settings: TrainSettings) -> list[Dataset]:
     return [Dataset(source, table, without=sources) for source, table in zip(sources, tables, strict=True)]
 
 
-def prepare(folder: RunFolder, settings: TrainSettings, family: Family, placement: Placement, team: Team) -> Prepared:
-    # Until its first checkpoint a run has nothing to lose, so settings that did not fit the machine may be changed.
-    checkpoint, batch_size = latest_checkpoint(folder.checkpoints), settings.batch_size * team.size
-    if checkpoint:
-        settings = resuming.check_settings(folder, settings, checkpoint, batch_size)
-        check_together(settings, family, placement)  # Again, with the quantization that the run chose.
-    else:
+def starting_point(
+    folder: RunFolder, settings: TrainSettings, family: Family, placement: Placement, team: Team
+) -> tuple[Checkpoint | None, TrainSettings]:
+    """Until its first checkpoint a run has nothing to lose, so settings that did not fit the machine may be changed."""
+    if (checkpoint := latest_checkpoint(folder.checkpoints)) is None:
         resuming.refuse_to_overwrite(folder)
+        return None, settings
+    settings = resuming.check_settings(folder, settings, checkpoint, settings.batch_size * team.size)
+    check_together(settings, family, placement)  # Again, with the quantization that the run chose.
+    return checkpoint, settings
+
+
+def prepare(folder: RunFolder, settings: TrainSettings, family: Family, placement: Placement, team: Team) -> Prepared:
+    checkpoint, settings = starting_point(folder, settings, family, placement, team)
     family.check_weights()  # Now, and not after hours of caching.
     targets = Targets(checkpoint.ranks, {}) if checkpoint else choose_targets(family, settings)
     subsets, wanted = [Subset.of(dataset, family) for dataset in open_datasets(settings)], Wanted(family, settings)
@@ -109,7 +115,7 @@ def prepare(folder: RunFolder, settings: TrainSettings, family: Family, placemen
     plan = plan_memory(family, settings, placement, targets.ranks, Load.heaviest(order, settings), team)
     quantized = {"quantize": plan.denoiser.quantize, "quantize_text": (plan.text or job.captions.wishes).quantize}
     settings, resumed = settings.model_copy(update=quantized), checkpoint.step if checkpoint else None
-    inputs |= {"dataset": order.fingerprint, "batch size": str(batch_size)}
+    inputs |= {"dataset": order.fingerprint, "batch size": str(order.batch_size)}
     resuming.record(folder, settings, manifest)
     forget_previews_after(folder.previews, resumed)
     metrics = forget_after(folder.metrics, resumed)

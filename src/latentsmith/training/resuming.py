@@ -27,14 +27,20 @@ PLACES = (
 MACHINERY = ("device", "parallel", "memory", "gradient_checkpointing", "offload", "offload_text", "no_text")
 
 
-@contextmanager
-def claim(run: RunFolder) -> Iterator[None]:
-    """Hold the folder for one job."""
+def refuse_other_files(run: RunFolder) -> None:
     with explain_os_errors(f"use {run.path} as the run folder"):
+        if run.path.is_file():
+            raise LatentsmithError(f"{run.path} is a file, and --out names a run folder.")
         if run.read_config() is None and (taken := [name for name in RUN_CONTENTS if (run.path / name).exists()]):
             raise LatentsmithError(
                 f"{run.path} is not a run, and training would overwrite its {some(taken)}. Choose another --out."
             )
+
+
+@contextmanager
+def claim(run: RunFolder) -> Iterator[None]:
+    """Hold the folder for one job."""
+    refuse_other_files(run)
     with locked(run.lock, f"Another job is training in {run.path}. Wait for it, or choose another --out.") as is_held:
         if not is_held:
             note(f"The disk of {run.path} has no locks, so nothing will keep a second job out of it.")

@@ -167,6 +167,11 @@ class TrainSettings(DataSettings):
         """Only whole float32 weights need it. Adapters and FSDP cast for themselves, and keep norms in 16 bits."""
         return self.full and self.parallel != "fsdp" and self.dtype != "float32"
 
+    @property
+    def stored_dtype(self) -> str:
+        """Of the LoRA file or the whole model."""
+        return self.save_dtype or (self.dtype if self.full else None) or "float32"
+
     def all_datasets(self) -> list[DatasetSettings]:
         """The source, the `[[datasets]]` and the regularisation pictures, each with every setting filled in."""
         shared = self.model_dump(include=set(DataSettings.model_fields))

@@ -53,14 +53,15 @@ def predict_run(
     network, saves = family.denoiser_outline(), math.ceil(settings.steps / settings.save_every)
     if settings.full:
         trained = [_Trained(name, parameter.numel()) for name, parameter in network.named_parameters()]
-        weights, replaced = _model_bytes(family, settings, trained), 0.0
+        weights = _model_bytes(family, settings, trained)
     else:
         trained = [each for path, rank in ranks.items() for each in _factors(network, path, rank)]
-        replaced = _lora_bytes(family, settings, network, ranks, trained)
-        weights = replaced * (1 + min(saves, settings.keep_loras or saves))
+        one = _lora_bytes(family, settings, network, ranks, trained)
+        weights = one * (1 + min(saves, settings.keep_loras or saves))
     state = sum(_state_bytes(settings, trained))
     final = weights + state * min(saves, KEPT_STATES) + _small_files(settings, manifest, previews)
-    return RunSize(round(final), round(replaced + state * (saves > KEPT_STATES)))
+    third = state * (saves > KEPT_STATES)  # It is gone before a whole model is written.
+    return RunSize(round(final), round(max(third - weights, 0) if settings.full else third + one))
 
 
 def _factors(network: nn.Module, path: str, rank: int) -> list[_Trained]:
@@ -82,14 +83,14 @@ def _lora_bytes(
     }
     rank = sum(each.values for each in trained) / sum(factor.numel() for pair in adapter.values() for factor in pair)
     spelled = spell({DENOISER: adapter}, family.lora_keys.spellings.portable, family.lora_keys)
-    width = DTYPES[settings.save_dtype or "float32"].itemsize
+    width = DTYPES[settings.stored_dtype].itemsize
     return sum(
         HEADER_BYTES + len(name) + each.numel() * (rank * width if each.ndim else 4) for name, each in spelled.items()
     )
 
 
 def _model_bytes(family: Family, settings: TrainSettings, trained: Sequence[_Trained]) -> float:
-    parts, width = networks(family), DTYPES[settings.save_dtype or settings.dtype or "float32"].itemsize
+    parts, width = networks(family), DTYPES[settings.stored_dtype].itemsize
     copied = sum(part.size() for folder, part in parts.items() if folder != family.denoiser_folder)
     small = sum(map(len, documents(family, parts, None, with_lent=True).values()))
     return copied + small + sum(HEADER_BYTES + len(each.name) + each.values * width for each in trained)

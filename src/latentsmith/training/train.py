@@ -3,7 +3,6 @@
 from contextlib import ExitStack
 from typing import Any, TypedDict
 
-from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family
 from latentsmith.families.registry import open_model
 from latentsmith.precompute.captions import Captions, LiveCaptions
@@ -62,8 +61,6 @@ def train(
     assert given.model and given.out
     open_datasets(given)  # A mistyped folder is found before the Hub is asked about the model.
     folder = RunFolder(local_path(given.out, "--out"))
-    if folder.path.is_file():
-        raise LatentsmithError(f"{folder.path} is a file, and --out names a run folder.")
     with join_team(given.device) as team, ExitStack() as held:
         family = open_model(given.model, given.vae, text_encoder=given.text_encoder or (), model_yaml=given.model_yaml)
         placement = family.placement(str(team.device), given.dtype or resuming.recorded_dtype(folder))
