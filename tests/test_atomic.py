@@ -1,5 +1,7 @@
 """Writing a file or a folder so that a kill, a full disk or another job leaves the old one or the new one."""
 
+import contextvars
+import errno
 import os
 import signal
 import time
@@ -103,3 +105,15 @@ def fill_with_each_writer(folder):
 
 def test_a_full_disk_is_named_whichever_library_writes(tmp_path):
     disks.with_own_disks(fill_with_each_writer, tmp_path)
+
+
+def test_jobs_on_a_disk_with_no_locks_do_not_share_a_scratch(tmp_path, monkeypatch):
+    def no_locks(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", no_locks)
+    with atomic(tmp_path / "file") as scratch:
+        scratch.write_text("first")
+        contextvars.Context().run(write_atomically, tmp_path / "file", "second")
+        assert (tmp_path / "file").read_text() == "second"
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "first"}

@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 from support import stock
 from support.runs import QUIET, ours
 from support.single_files import exported
+from support.webgpu import static_host
 
 import latentsmith
 from latentsmith import LatentsmithError
@@ -153,3 +154,9 @@ def test_looking_over_a_bucket_or_a_single_file_downloads_no_weights(hub, models
     assert foreseen == sum(each.stat().st_size for each in tmp_path.glob("downloads/**/*.safetensors"))
     assert not any(each.bytes for each in family.downloads().values()) and family.text.knows_recipe
     bucket.rm("/looked", recursive=True)
+
+
+def test_a_single_file_from_a_server_that_ignores_ranges(models, tmp_path):
+    path = exported(models("sd15"), tmp_path / "served/a.safetensors")
+    with static_host(path.parent) as url:
+        assert ours(f"{url}a.safetensors", steps=1).tobytes() == ours(path, steps=1).tobytes()

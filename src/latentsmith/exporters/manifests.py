@@ -1,7 +1,7 @@
 """What the exports that are folders have in common: a manifest with a format number, and a verdict on their check."""
 
 import json
-from pathlib import Path, PureWindowsPath
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel
@@ -10,8 +10,17 @@ from latentsmith.errors import LatentsmithError, explain_os_errors
 
 MAX_MANIFEST_BYTES = 16 * 2**20  # A real one has some tens of kilobytes.
 LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")  # What file managers leave in a folder that is only looked at.
+APPLE_DOUBLE = "._"  # Where macOS keeps a file's attributes, in a tar or on another system's disk.
 Verdict = dict[str, Any]  # `verified`; `faults` if the check ran and failed; `reason` if it did not run.
 Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def files_in(folder: Path) -> list[str]:
+    """By their names from the folder, in order, and without what file managers leave."""
+    names = (PurePosixPath(path.relative_to(folder).as_posix()) for path in folder.rglob("*") if not path.is_dir())
+    return sorted(
+        str(n) for n in names if n.name not in LITTER and not any(p.startswith(APPLE_DOUBLE) for p in n.parts)
+    )
 
 
 def _inside(name: str) -> str:

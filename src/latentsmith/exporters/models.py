@@ -11,6 +11,7 @@ from rich.filesize import decimal
 from latentsmith.errors import LatentsmithError
 from latentsmith.exporters.comparing import compare_models, failed_check, parts_of, summary
 from latentsmith.exporters.destination import check_destination, check_file_destination, export_tag
+from latentsmith.exporters.manifests import files_in
 from latentsmith.exporters.source import Source
 from latentsmith.families.registry import open_model
 from latentsmith.families.saving import as_single_file, networks, save_model, stored_as
@@ -38,7 +39,7 @@ def export_diffusers(source: Source, out: Path, *, verify: bool, dtype: str | No
         scratch.mkdir()
         note(f"Writing {decimal(size)} to {out}")
         save_model(scratch, family, weights[family.denoiser_folder], chosen, source.metadata)
-        (scratch / RECORD).write_text(json.dumps(source.description | {"files": _files(scratch)}, indent=2) + "\n")
+        (scratch / RECORD).write_text(json.dumps(source.description | {"files": files_in(scratch)}, indent=2) + "\n")
         errors = _verify(source, scratch, weights, chosen) if verify else None
     return summary(size, errors)
 
@@ -91,12 +92,8 @@ def _verify(source: Source, path: Path, folders: Collection[str], dtype: torch.d
     return errors
 
 
-def _files(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
-
-
 def _is_earlier_folder(folder: Path) -> bool:
     try:
-        return set(_files(folder)) <= {RECORD, *json.loads((folder / RECORD).read_bytes())["files"]}
+        return set(files_in(folder)) <= {RECORD, *json.loads((folder / RECORD).read_bytes())["files"]}
     except (OSError, ValueError, KeyError, TypeError):
         return False

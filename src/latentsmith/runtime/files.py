@@ -3,12 +3,14 @@
 import ctypes
 import os
 import re
+import secrets
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import fsspec
@@ -23,7 +25,7 @@ PathLike = str | os.PathLike[str]
 
 PATIENCE_SECONDS = 2
 AT_FDCWD, SWAP = -100, 2  # From Linux's <fcntl.h>. Its RENAME_EXCHANGE and macOS's RENAME_SWAP are the same number.
-_WRITING: ContextVar[frozenset[Path]] = ContextVar("writing", default=frozenset())
+_WRITING: ContextVar[Mapping[Path, Path]] = ContextVar("writing", default=MappingProxyType({}))  # To its scratch.
 
 
 def cache_home() -> Path:
@@ -85,7 +87,8 @@ def is_local(filesystem: Any) -> bool:
 def writing(path: Path, wait: bool = False) -> Iterator[None]:
     """Be the only job that writes `path`, and clear up after any that was killed. It may be nested.
 
-    Another job is given a moment to finish, or with `wait` as long as it takes.
+    Another job is given a moment to finish, or with `wait` as long as it takes. On a disk with no locks, each job
+    writes a scratch of its own, and the last to finish wins.
     """
     path = Path(os.path.realpath(path))
     if path in _WRITING.get():
@@ -95,9 +98,10 @@ def writing(path: Path, wait: bool = False) -> Iterator[None]:
         with explain_os_errors(f"write {path}"):
             held.callback(_remove_empty, [folder for folder in path.parents if not os.path.exists(folder)])
             path.parent.mkdir(parents=True, exist_ok=True)
-            held.enter_context(_locked(path, -1 if wait else PATIENCE_SECONDS))
-            _tidy(path)
-        held.callback(_WRITING.reset, _WRITING.set(_WRITING.get() | {path}))
+            is_alone = held.enter_context(_locked(path, -1 if wait else PATIENCE_SECONDS))
+            scratch = _beside(path, "partial" if is_alone else f"{secrets.token_hex(4)}.partial")
+            _tidy(path, scratch)
+        held.callback(_WRITING.reset, _WRITING.set({**_WRITING.get(), path: scratch}))
         yield
 
 
@@ -105,8 +109,8 @@ def writing(path: Path, wait: bool = False) -> Iterator[None]:
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path to write a file or folder at, and give it its real name once it is whole and on disk."""
     path = Path(os.path.realpath(path))  # A link stays, and what it leads to is replaced.
-    scratch = _beside(path, "partial")
     with writing(path), explain_os_errors(f"write {path}"):
+        scratch = _WRITING.get()[path]
         try:
             yield scratch
             for file in scratch.rglob("*") if scratch.is_dir() else [scratch]:
@@ -119,7 +123,7 @@ def atomic(path: Path) -> Iterator[Path]:
                 path.rename(_beside(path, "old"))
                 scratch.rename(path)
         finally:
-            _tidy(path)
+            _tidy(path, scratch)
 
 
 def write_atomically(path: Path, data: str | bytes) -> None:
@@ -131,7 +135,7 @@ def refuse_unfinished(path: Path) -> None:
     """Only the job that is writing a scratch file or folder may open it, to check it."""
     real = Path(os.path.realpath(path))
     for each in (real, *real.parents):
-        if (match := re.fullmatch(r"\.(.+)\.partial", each.name)) and each.parent / match[1] not in _WRITING.get():
+        if (match := re.fullmatch(r"\.(.+)\.partial", each.name)) and each not in _WRITING.get().values():
             raise LatentsmithError(
                 f"{each} is unfinished: a job is writing {match[1]} there, or was stopped while it did. "
                 "Wait for that job, or run its command again."
@@ -150,7 +154,7 @@ def _beside(path: Path, state: str) -> Path:
 
 
 @contextmanager
-def _locked(path: Path, seconds: float) -> Iterator[None]:
+def _locked(path: Path, seconds: float) -> Iterator[bool]:
     """The lock's file goes while it is held, so that whoever waits takes a new one. Windows allows it only after."""
     file, busy = _beside(path, "lock"), f"Another job is writing {path}. Wait for it, or write somewhere else."
 
@@ -161,15 +165,15 @@ def _locked(path: Path, seconds: float) -> Iterator[None]:
     with ExitStack() as held:
         if sys.platform == "win32":
             held.callback(discard)
-        held.enter_context(locked(file, busy, seconds))
+        is_held = held.enter_context(locked(file, busy, seconds))
         if sys.platform != "win32":
             held.callback(discard)
-        yield
+        yield is_held
 
 
-def _tidy(path: Path) -> None:
+def _tidy(path: Path, scratch: Path) -> None:
     """What has the name `old` is always whole, so it can be put back if its successor never arrived."""
-    scratch, old = _beside(path, "partial"), _beside(path, "old")
+    old = _beside(path, "old")
     if os.path.lexists(old) and not os.path.lexists(path):
         old.rename(path)
     remove(scratch)

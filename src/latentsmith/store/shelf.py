@@ -44,7 +44,9 @@ class Store:
         self.root, self._process = root.rstrip("/"), os.getpid()
         if is_local(self.filesystem) and os.path.isfile(self.root):
             raise LatentsmithError(f"The store {self.location} is a file. Give --store a folder.")
-        self.shelves()  # So that every command refuses a newer store.
+        for kind in KINDS:  # So that every command refuses a newer store. A shelf may be another user's alone.
+            for name in self.folders(kind):
+                self._recipe(kind, name, PermissionError)
 
     @property
     def filesystem(self) -> Any:
@@ -59,10 +61,10 @@ class Store:
     def shelves(self) -> Sequence["Shelf"]:
         return [Shelf(self, kind, name, self._recipe(kind, name)) for kind in KINDS for name in self.folders(kind)]
 
-    def _recipe(self, kind: str, name: str) -> dict[str, Any]:
+    def _recipe(self, kind: str, name: str, *passed_over: type[OSError]) -> dict[str, Any]:
         """Empty if it was cut short. The next writer replaces it."""
         path, recipe = f"{self.root}/{kind}/{name}/recipe.json", {}
-        with explain_os_errors(f"read {path}"), suppress(FileNotFoundError, ValueError, TypeError):
+        with explain_os_errors(f"read {path}"), suppress(FileNotFoundError, ValueError, TypeError, *passed_over):
             recipe = dict(json.loads(self.filesystem.cat_file(path)))
         refuse_newer(f"The store {self.location}", recipe.get("format", FORMAT), FORMAT)
         return recipe

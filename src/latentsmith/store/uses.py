@@ -96,7 +96,10 @@ def _whole_files(store: Store, folder: str, suffix: str) -> Iterator[bytes]:
 
 
 def _users(store: Store, folder: str) -> list[User]:
-    records = map(json.loads, _whole_files(store, folder, ".json"))
+    records = list(map(json.loads, _whole_files(store, folder, ".json")))
+    for record in records:
+        if "format" not in record and not _is_path(record["location"]):  # These named a host for any location.
+            record["host"] = ""
     return [User._make(record[field] for field in User._fields) for record in records]
 
 

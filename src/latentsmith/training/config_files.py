@@ -14,6 +14,7 @@ from latentsmith.errors import LatentsmithError, did_you_mean
 from latentsmith.runtime.files import PathLike, is_url
 from latentsmith.runtime.progress import note
 from latentsmith.runtime.runs import FORMAT
+from latentsmith.runtime.versions import refuse_newer
 from latentsmith.training.documents import Keys, read_document
 from latentsmith.training.foreign import ai_toolkit, kohya
 from latentsmith.training.foreign.tables import Reading
@@ -151,8 +152,7 @@ def _describe(fault: Mapping[str, Any], where: str) -> str:
 def _own_settings(path: Path, document: Keys, flags: Mapping[str, Any]) -> dict[str, Any]:
     if "format" in document and path.name == "config.toml":  # A run's own record, which goes on with that run.
         document.setdefault("out", ".")
-    if str(document.pop("format", FORMAT)) != str(FORMAT):
-        raise LatentsmithError(f"{path} was written by a newer latentsmith. Upgrade to read it.")
+    refuse_newer(path, document.pop("format", FORMAT), FORMAT)
     for key in flags.keys() & {*PATHS, *PATHS_OR_NAMES}:  # The file's may be another machine's.
         document.pop(key, None)
     settings = _own_table(path, document)

@@ -83,12 +83,17 @@ class _Online(Repository):
     def read_start(self, file: str, count: int) -> bytes:
         url = hub.hf_hub_url(self._repo, file, revision=self._commit)
         headers = build_hf_headers() | {"Range": f"bytes=0-{count - 1}"}
+        start = bytearray()
         try:
-            with quietly():
-                hf_raise_for_status(response := hub.get_session().get(url, headers=headers, timeout=TIMEOUT_SECONDS))
+            with quietly(), hub.get_session().stream("GET", url, headers=headers, timeout=TIMEOUT_SECONDS) as response:
+                hf_raise_for_status(response)
+                for chunk in response.iter_bytes():
+                    start += chunk
+                    if len(start) >= count:  # A mirror may ignore the range.
+                        break
         except Exception as error:
             raise _explain(self._repo, error) from error
-        return bytes(response.content[:count])
+        return bytes(start[:count])
 
     def knows_digest(self, file: str) -> bool:
         return bool(self._digests[file]) or super().knows_digest(file)

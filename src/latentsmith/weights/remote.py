@@ -58,8 +58,10 @@ class Remote(Repository):
         return Download() if self._is_current(file) else Download(self.size(file), self._folder.parent)
 
     def read_start(self, file: str, count: int) -> bytes:
-        with explain_os_errors(f"read {self.name}/{file}"):
-            return bytes(self._filesystem.cat_file(f"{self._root}/{file}", 0, min(count, self.size(file))))
+        """Unlike `cat_file`, a read stops at `count` even if the server sends the whole file."""
+        path = f"{self._root}/{file}"
+        with explain_os_errors(f"read {self.name}/{file}"), self._filesystem.open(path, cache_type="none") as stream:
+            return bytes(stream.read(count))
 
     def _record(self, file: str) -> Path:
         path = self._folder / file

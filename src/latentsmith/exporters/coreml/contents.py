@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 import xxhash
@@ -17,16 +17,15 @@ from latentsmith.exporters.coreml.manifest import (
     read_manifest,
 )
 from latentsmith.exporters.coreml.mil.package import INDEX_FILE, SPEC_FILE
-from latentsmith.exporters.manifests import LITTER
+from latentsmith.exporters.manifests import files_in
 
 LEFTOVERS = (f".{MANIFEST}.", f".{RESOURCES}.")  # Of a job that was killed while it wrote one of these.
-APPLE_DOUBLE = "._"  # Where macOS keeps a file's attributes, in a tar or on another system's disk.
 
 
 def checksums(folder: Path) -> dict[str, str]:
     """Of each file that was written. A package's index is left out, since Xcode and coremltools rewrite it."""
     by_file: dict[object, str] = {}  # Linked files are read once.
-    names = (name for name in sorted(_files(folder)) if name != MANIFEST and not _is_litter(PurePosixPath(name)))
+    names = (name for name in files_in(folder) if name != MANIFEST and not _is_leftover(PurePosixPath(name)))
     return {name: _checksum(folder / name, by_file) for name in names if not name.endswith(f".mlpackage/{INDEX_FILE}")}
 
 
@@ -54,8 +53,8 @@ def foreign_files(folder: Path, manifest: Manifest) -> list[str]:
         for model in manifest.models_at(variant.size)
         for name in (*model.packages, *(f"{RESOURCES}/{each}" for each in (*model.compiled, *VOCABULARY)))
     }
-    paths = (PurePosixPath(name) for name in sorted(_files(folder)) if name != MANIFEST and name not in manifest.files)
-    return [str(path) for path in paths if not _is_litter(path) and whole.isdisjoint([path, *path.parents])]
+    paths = (PurePosixPath(name) for name in files_in(folder) if name != MANIFEST and name not in manifest.files)
+    return [str(path) for path in paths if not _is_leftover(path) and whole.isdisjoint([path, *path.parents])]
 
 
 def holds_only_an_export(folder: Path) -> bool:
@@ -64,15 +63,11 @@ def holds_only_an_export(folder: Path) -> bool:
 
 
 def size_on_disk(folder: Path) -> int:
-    return sum({_identity(folder / name): (folder / name).stat().st_size for name in _files(folder)}.values())
+    return sum({_identity(folder / name): (folder / name).stat().st_size for name in files_in(folder)}.values())
 
 
-def _files(folder: Path) -> Iterator[str]:
-    return (path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir())
-
-
-def _is_litter(path: PurePosixPath) -> bool:
-    return path.name in LITTER or any(part.startswith((APPLE_DOUBLE, *LEFTOVERS)) for part in path.parts)
+def _is_leftover(path: PurePosixPath) -> bool:
+    return any(part.startswith(LEFTOVERS) for part in path.parts)
 
 
 def _is_index(path: Path) -> bool:

@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from latentsmith.errors import LatentsmithError, explain_os_errors, some
-from latentsmith.exporters.manifests import LITTER
+from latentsmith.exporters.manifests import files_in
 from latentsmith.exporters.webgpu.manifest import (
     MANIFEST,
     SITE,
@@ -59,9 +59,8 @@ def holds_only_an_export(folder: Path) -> bool:
         return False
     ours = {MANIFEST, VERIFICATION, *manifest.files, *manifest.parts}
     with explain_os_errors(f"read {folder}"):
-        added = (p for p in folder.rglob("*") if not p.is_dir() and p.relative_to(folder).as_posix() not in ours)
         # A `verify` that was killed may have left its scratch files.
-        is_bare = all(path.name in LITTER or path.name.startswith(f".{VERIFICATION}.") for path in added)
+        is_bare = all(name in ours or name.startswith(f".{VERIFICATION}.") for name in files_in(folder))
         return is_bare and all(_is_cut_short(folder, name) for name in edited(folder, manifest))
 
 

@@ -13,7 +13,6 @@ from latentsmith.exporters.capture import decoder_stage, denoiser_stage, latent_
 from latentsmith.exporters.webgpu.manifest import BINDING_BYTES
 from latentsmith.families.autoencoder import Decoder
 from latentsmith.families.base import Family
-from latentsmith.weights.loading import build_stock
 
 MIN_LATENTS = 16  # PyTorch draws fewer numbers than this by another method.
 SAFE_PIXELS = 2**20  # Every released model's attention fits at this size.
@@ -37,7 +36,7 @@ def _key_bytes(family: Family, size: tuple[int, int]) -> int:
     """Of the largest attention. The networks run on the meta device, so nothing is held or computed."""
     vae = family.autoencoder
     denoiser = family.denoiser_class(family.empty_denoiser().to("meta"))
-    decoder = Decoder(build_stock(vae.component.config, vae.component).to("meta"), vae)
+    decoder = Decoder(vae.empty().to("meta"), vae)
     with torch.device("meta"):
         stages = [denoiser_stage(family, denoiser, size), decoder_stage(family, decoder, size)]
     with _Keys() as keys:
