@@ -23,7 +23,7 @@ os.environ |= {
 
 
 gc.set_threshold(50_000)
-LONGEST = {"test_starter", "test_scale", "test_many_processes", "test_docs"}
+LONGEST = {"test_starter", "test_clusters", "test_many_processes", "test_docs", "test_coreml", "test_webgpu_families"}
 
 
 def pytest_collection_modifyitems(items):

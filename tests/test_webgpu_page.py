@@ -279,9 +279,18 @@ def test_the_page_by_keyboard_on_a_phone(loaded, model):
     page.set_viewport_size({"width": 320, "height": 640})
     page.get_by_text("Ready.").wait_for()
     assert page.title() == "<b>small"
+    # So small a model could otherwise be done before anyone had looked.
+    page.evaluate("""() => {
+      const pressed = new Promise((go) => addEventListener("keyup", ({ key }) => key === "Escape" && go()));
+      const map = GPUBuffer.prototype.mapAsync;
+      GPUBuffer.prototype.mapAsync = async function (...given) {
+        if (document.body.innerText.includes("Step 2 of 50")) await pressed;
+        return map.apply(this, given);
+      };
+    }""")
     page.keyboard.press("Tab")
     page.keyboard.type(f"{MARKUP}\n")
-    page.get_by_text("Step 1 of 50").or_(page.get_by_text("Step 2 of 50")).wait_for()
+    page.get_by_text("Step 2 of 50").wait_for()
     page.keyboard.press("Escape")
     page.get_by_text("Cancelled.").wait_for()
     assert webgpu.canvas(page).size == (16, 16) and page.get_by_role("button", name="Save").is_disabled()

@@ -1,7 +1,7 @@
 """Fitting a run to its device: which blocks to recompute, and whether to quantize or offload."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch import nn
 
 from latentsmith.families.base import Family, with_references
 from latentsmith.runtime.devices import Placement
+from latentsmith.store.entries import content_key
 from latentsmith.training.activations import Activations, count_activations
 from latentsmith.training.batches import Order
 from latentsmith.training.optimizers import STATE_BYTES
@@ -21,6 +22,7 @@ from latentsmith.weights.fitting import EXACT, FAST, Bulk, Wishes, describe, fit
 
 FLOAT = torch.float32.itemsize
 AUTOCAST_GROWTH = 1.26  # CUDA's autocast keeps the tensors around norms in float32. SDXL's grow the most.
+_COUNTED: dict[str, Activations] = {}
 
 
 class Load(NamedTuple):
@@ -93,8 +95,8 @@ def plan_memory(
     team: Team,
 ) -> MemoryPlan:
     """Recomputing costs only time, so it is used to the full before anything is quantized or offloaded."""
-    network, whole = family.empty_denoiser(), measure_room(placement.device, settings.memory, team.local_size)
-    bulk, activations = Bulk.of([network]), _activations(family, network, settings, placement, ranks, load)
+    network, whole = family.denoiser_outline(), measure_room(placement.device, settings.memory, team.local_size)
+    bulk, activations = Bulk.of([network]), _activations(family, settings.full, placement.dtype, ranks, load)
     if settings.autocasts and placement.device.type == "cuda":
         activations = activations.scaled(AUTOCAST_GROWTH)
     trained_bytes = FLOAT * (2 + bool(settings.ema)) + STATE_BYTES[settings.optimizer]  # With gradients and moments.
@@ -140,15 +142,16 @@ def _rows_and_columns(layer: nn.Module) -> int:
 
 
 def _activations(
-    family: Family,
-    network: nn.Module,
-    settings: TrainSettings,
-    placement: Placement,
-    ranks: Mapping[str, int],
-    load: Load,
+    family: Family, is_full: bool, dtype: torch.dtype, adapted: Collection[str], load: Load
 ) -> Activations:
-    nn.Module.to(network, "meta", placement.dtype).requires_grad_(settings.full)
-    for path in ranks:
+    """Counting takes seconds, and `check` asks about many settings that come to the same pass."""
+    key = content_key(
+        family.name, family.denoiser_files.config, family.text.shapes, is_full, str(dtype), [*adapted], load
+    )
+    if key in _COUNTED:
+        return _COUNTED[key]
+    network = nn.Module.to(family.empty_denoiser(), "meta", dtype).requires_grad_(is_full)
+    for path in adapted:
         network.get_parameter(f"{path}.weight").requires_grad_()
     family.speed_up_training(network)
     latents, *references = (torch.empty(shape, device="meta") for shape in load.shapes)
@@ -159,6 +162,5 @@ def _activations(
     def batched(tensor: torch.Tensor) -> torch.Tensor:
         return torch.empty(load.samples, *tensor.shape, device="meta")
 
-    return count_activations(
-        family.denoiser_class(network), batched(latents), {k: batched(v) for k, v in sample.items()}
-    )
+    conditioning = {name: batched(tensor) for name, tensor in sample.items()}
+    return _COUNTED.setdefault(key, count_activations(family.denoiser_class(network), batched(latents), conditioning))
