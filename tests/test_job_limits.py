@@ -65,6 +65,7 @@ def too_large(photos, model, run):
     train = ["train", photos, "--model", model, "--out", run]
     sizes = ",".join(str(side) for side in (8, 16, 24))
     refused([*train, *flags(QUIET | {"repeats": 100_000, "resolution": sizes})], "limit is 200,000,000")
+    assert not list(Path(Store().root).glob("*/*/shards/*"))
     refused([*train, *flags(QUIET | {"holdout": 10**30, "resolution": 8})], "leaves none")
     batches = latentsmith.CachedDataset(photos, model, resolution=8).batches(HUGE)
     assert [len(batch) for batch in batches] == [700]

@@ -141,10 +141,14 @@ class Manifest:
         return np.where(lines < 0, -1, shuffled[lines])
 
 
+def check_epoch(count: int) -> None:
+    if count > MAX_EPOCH:
+        raise LatentsmithError(f"With its repeats, an epoch has {count:,} samples; the limit is {MAX_EPOCH:,}.")
+
+
 def repeated(rows: Indices, repeats: Indices) -> Indices:
     """The slots of one epoch: each row as often as its item of `repeats` says."""
-    if (count := int(repeats.sum())) > MAX_EPOCH:
-        raise LatentsmithError(f"With its repeats, an epoch has {count:,} samples; the limit is {MAX_EPOCH:,}.")
+    check_epoch(int(repeats.sum()))
     return np.repeat(rows, repeats)
 
 

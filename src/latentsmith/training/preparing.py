@@ -11,7 +11,7 @@ from latentsmith.families.base import Family
 from latentsmith.precompute.captions import CaptionReader
 from latentsmith.precompute.executors import LocalExecutor
 from latentsmith.precompute.job import CacheJob, CacheSummary, Subset
-from latentsmith.precompute.manifest import Caption, Manifest
+from latentsmith.precompute.manifest import Caption, Manifest, check_epoch
 from latentsmith.reports.gallery import Gallery, gather_gallery
 from latentsmith.runtime.devices import Placement, release_memory
 from latentsmith.runtime.runs import RunFolder
@@ -94,6 +94,8 @@ def prepare(folder: RunFolder, settings: TrainSettings, family: Family, placemen
     subsets, wanted = [Subset.of(dataset, family) for dataset in open_datasets(settings)], Wanted(family, settings)
     with cache_job(subsets, family, settings, placement, team, wanted.prompts) as job:
         job.refuse_damage()
+        asked = [table.repeats for table in settings.all_datasets()]
+        check_epoch(sum((asked[number] or each.repeats) * len(each.sizes) for number, each in job.plan.samples()))
         inputs = {
             "denoiser": content_key(family.denoiser_files.identity()),
             "scheduler": content_key(family.process.config),
