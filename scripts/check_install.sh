@@ -13,7 +13,7 @@ export XDG_CACHE_HOME="$work/cache" HF_HUB_OFFLINE=1
 
 case "${1:-}" in
   wheel)
-    "$checkout/.venv/bin/python" -m build --outdir dist "$checkout" >/dev/null
+    "$checkout/.venv/bin/python" -m build --outdir dist --quiet "$checkout"
     package=$(echo dist/*.whl)
     ;;
   git) package="git+file://$checkout" ;;

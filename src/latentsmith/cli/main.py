@@ -1,6 +1,7 @@
 """The `latentsmith` program: its commands, and how their mistakes become exit codes."""
 
 import gc
+import os
 import sys
 from collections.abc import Callable, Sequence
 
@@ -69,5 +70,7 @@ def run(arguments: Sequence[str]) -> int:
 
 def main() -> None:
     gc.set_threshold(50_000)  # At Python's own 700, collecting is a quarter of the time that importing diffusers takes.
+    # OpenMP's threads spin 300,000 times as they wait, starving the one that works if another program has a core.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     hide_bitsandbytes()
     sys.exit(run(sys.argv[1:]))
