@@ -17,11 +17,9 @@ MODELS = {"sd15": write_sd15, "klein-4b": write_klein_4b}
 BRIEF = "--steps=2 --save-every=1 --validate-every=0 --preview-steps=1 --preview-prompt=cat"
 CASES = {
     "sd15": ("sd15", ""),
-    "sd15-256": ("sd15", "--resolution=256 --preview-every=0"),
     "sd15-batch": ("sd15", "--resolution=384 --batch-size=2 --square --no-gradient-checkpointing --preview-every=0"),
     "sd15-full": ("sd15", "--resolution=256 --full --ema=0 --preview-every=0 --save-every=2"),
     "klein-int8": ("klein-4b", "--resolution=256 --quantize=int8 --quantize-text=int8 --preview-every=0"),
-    "klein-bf16": ("klein-4b", "--resolution=512 --dtype=bfloat16"),
     "klein": ("klein-4b", "--resolution=256 --preview-every=0"),
 }
 

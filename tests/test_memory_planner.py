@@ -89,6 +89,11 @@ def test_the_bytes_of_weights_are_those_of_a_loaded_network(models, name):
         assert bulk.needs(placement)[0] == pytest.approx(held, rel=0.04)
 
 
+def test_a_whole_model_in_float32_takes_its_weights_gradients_and_moments():
+    bulk, cpu = Bulk(({"block": 90},), 30, 10), torch.device("cpu")
+    assert [bulk.needs(Placement(cpu, dtype), 16)[0] for dtype in (torch.float32, torch.bfloat16)] == [1600, 1800]
+
+
 class RealTensors(TorchDispatchMode):
     def __init__(self):
         super().__init__()

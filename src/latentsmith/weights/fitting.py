@@ -87,7 +87,8 @@ class Bulk:
 
     def needs(self, placement: Placement, trained_bytes: float = 0) -> tuple[float, float]:
         """Bytes on the device and on the host. `trained_bytes` go with each weight of a network that is trained."""
-        plain = trained_bytes + placement.dtype.itemsize
+        is_own_copy = trained_bytes and placement.dtype == torch.float32  # Otherwise a pass casts the trained weight.
+        plain = trained_bytes + (0 if is_own_copy else placement.dtype.itemsize)
         packed = FORMS[placement.quantize].bytes_per_value(placement.dtype)
         device, host = self.elsewhere * plain, 0.0
         for blocks in self.networks:
