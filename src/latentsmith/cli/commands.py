@@ -25,10 +25,11 @@ from latentsmith.cli.options import (
     TextEncoder,
     Vae,
     VaeTile,
+    W8a8,
     show,
 )
 from latentsmith.cli.running import serve_until_stopped
-from latentsmith.training.settings import TrainSettings
+from latentsmith.training.settings import Compile, TrainSettings
 
 
 def train(
@@ -74,6 +75,8 @@ def sample(
     dtype: Dtype = None,
     memory: Memory = None,
     quantize: Quantize = None,
+    w8a8: W8a8 = None,
+    compile: Compile = "auto",
     offload: Offload = None,
     quantize_text: QuantizeText = None,
     offload_text: OffloadText = None,
@@ -96,6 +99,7 @@ def sample(
         match_target_size: Resize each reference to the area that is drawn. By default as the run was trained.
         refiner: A second model of the same family, such as sdxl-refiner, to take the last steps.
         refine_from: How far from noise to picture the refiner takes over.
+        compile: Compile the denoiser's blocks. One picture seldom repays that, so auto does not.
     """
     image = latentsmith.sample(
         model,
@@ -119,6 +123,8 @@ def sample(
         dtype=dtype,
         memory=memory,
         quantize=quantize,
+        w8a8=w8a8,
+        compile=compile,
         offload=offload,
         quantize_text=quantize_text,
         offload_text=offload_text,

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from cyclopts import Parameter
 
 from latentsmith.runtime.progress import printable
-from latentsmith.training.settings import Quantization, TrainSettings
+from latentsmith.training.settings import W8A8, Quantization, TrainSettings
 
 
 def _as_in_training(name: str) -> Parameter:
@@ -34,6 +34,7 @@ TextEncoder = Annotated[list[str] | None, _as_in_training("text_encoder")]
 ModelYaml = Annotated[str | None, _as_in_training("model_yaml")]
 Memory = Annotated[float | None, _as_in_training("memory")]
 Quantize = Annotated[Quantization | None, _as_in_training("quantize")]
+W8a8 = Annotated[W8A8 | None, _as_in_training("w8a8"), Parameter(name="--w8a8")]
 Offload = Annotated[float | None, _as_in_training("offload")]
 QuantizeText = Annotated[Quantization | None, _as_in_training("quantize_text")]
 OffloadText = Annotated[float | None, _as_in_training("offload_text")]

@@ -37,13 +37,17 @@ def _swiglu(both: torch.Tensor) -> torch.Tensor:
 
 def _rms_norm(norm: Any, values: torch.Tensor) -> torch.Tensor:
     """The fused kernel needs a weight of the input's dtype. A CPU has none, and a length takes it one pass."""
-    if values.is_cpu and values.dtype == torch.float32:
+    if values.is_cpu and values.dtype == torch.float32 and not torch.compiler.is_compiling():
         squares = torch.linalg.vector_norm(values, dim=-1, keepdim=True).square() / values.shape[-1]
         return torch.mul(values * (squares + norm.eps).rsqrt(), norm.weight)
     return functional.rms_norm(values, norm.normalized_shape, norm.weight.to(values.dtype), norm.eps)
 
 
 def _rotated(values: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+    if torch.compiler.is_compiling():  # It has no complex numbers, and makes one pass of this.
+        first, second = values.float().unflatten(-1, (-1, 2)).unbind(-1)
+        cos, sin = (each[:, None, ::2] for each in rotation)
+        return torch.stack([first * cos - second * sin, second * cos + first * sin], -1).flatten(-2).to(values.dtype)
     turns = torch.complex(rotation[0][:, None, ::2], rotation[1][:, None, ::2])
     pairs = torch.view_as_complex(values.float().unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * turns).flatten(-2).to(values.dtype)

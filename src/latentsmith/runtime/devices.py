@@ -18,6 +18,7 @@ class Placement:
     """Where a network runs and in what precision, and how the linear layers of its blocks are held.
 
     `offload` is the share of blocks that wait in CPU memory. A `trained` network keeps its weights in float32.
+    `w8a8` says which products take their activations in 8 bits too: those of the "forward" pass, or "both".
     """
 
     device: torch.device
@@ -25,6 +26,7 @@ class Placement:
     quantize: str = "none"
     offload: float = 0.0
     trained: bool = False
+    w8a8: str = "off"
 
     def in_float32(self) -> "Placement":
         return replace(self, dtype=torch.float32)

@@ -10,6 +10,8 @@ SMALLEST_WEIGHT = 2**16  # Below this, choosing a kernel costs more than it save
 
 def _suits_onednn(weight: torch.Tensor) -> bool:
     """torch sends float32 products to MKL, which runs at half of oneDNN's speed on AMD's processors."""
+    if torch.compiler.is_compiling():
+        return False
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     is_suited = weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= SMALLEST_WEIGHT
     return bool(is_suited and has_both and torch.backends.mkldnn.enabled and not torch.is_autocast_enabled("cpu"))

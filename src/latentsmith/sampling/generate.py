@@ -11,6 +11,7 @@ from latentsmith.encoders.base import Conditioning
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.autoencoder import Autoencoder
 from latentsmith.families.base import Family
+from latentsmith.runtime.attention import best_kernels
 from latentsmith.runtime.devices import Placement, dtype_name, is_out_of_memory, release_memory
 from latentsmith.runtime.progress import note
 from latentsmith.sampling.pictures import to_picture
@@ -41,7 +42,8 @@ def generate(
 
     def predict(latents: torch.Tensor, time: float) -> torch.Tensor:
         times = torch.full((len(inputs),), float(time), device=device)
-        both: torch.Tensor = denoiser(latents.expand(len(inputs), -1, -1, -1), times, conditioning)
+        with best_kernels(device):
+            both: torch.Tensor = denoiser(latents.expand(len(inputs), -1, -1, -1), times, conditioning)
         return both[:1] + request.guidance * (both[1:] - both[:1]) if request.uses_negative else both
 
     start, generator = carry_on or first_noise(request)

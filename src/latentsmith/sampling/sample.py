@@ -16,6 +16,7 @@ from latentsmith.families.registry import open_model
 from latentsmith.lora.adapter import Adapter, attach
 from latentsmith.lora.keys import DENOISER
 from latentsmith.lora.spellings import read_lora
+from latentsmith.runtime.attention import attention_for, use_attention
 from latentsmith.runtime.devices import Placement, explain_out_of_memory, release_memory
 from latentsmith.runtime.files import PathLike, absolute, check_room
 from latentsmith.runtime.progress import note, progress_bar
@@ -25,6 +26,8 @@ from latentsmith.sampling.generate import decode, first_noise, generate
 from latentsmith.sampling.pictures import check_output, describe, save_picture
 from latentsmith.sampling.references import Reference, References
 from latentsmith.sampling.request import LoraChoice, Request, Size, choose_loras, make_request
+from latentsmith.weights.compact import repeated_blocks
+from latentsmith.weights.compiling import choose_compiling, compile_blocks
 from latentsmith.weights.fitting import EXACT, FAST, Wishes, place
 
 WORKING_VALUES = 750  # For each pixel, at the widest point of the widest denoiser: a block of FLUX.2 dev.
@@ -60,6 +63,8 @@ def sample(
     dtype: str | None = None,
     memory: float | None = None,
     quantize: str | None = None,
+    w8a8: str | None = None,
+    compile: str = "auto",
     offload: float | None = None,
     quantize_text: str | None = None,
     offload_text: float | None = None,
@@ -67,9 +72,13 @@ def sample(
 ) -> Image.Image:
     """Draw a picture, and write it to `out` if given. `info["settings"]` of the result says how it was made."""
     path = None if out is None else check_output(out)
-    wishes, text_wishes = Wishes(quantize, offload, memory), Wishes(quantize_text, offload_text, memory)
+    wishes, text_wishes = Wishes(quantize, offload, memory, w8a8), Wishes(quantize_text, offload_text, memory)
     family = open_model(model, vae, text_encoder=text_encoder, model_yaml=model_yaml)
     placement, autoencoder = family.placement(device, dtype), family.autoencoder.tiled(vae_tile)
+    wishes.check(placement.device)
+    compiling = choose_compiling(compile, placement, repays=False)
+    if compiling.obstacle:
+        note(str(compiling))
     references = References.read(family, reference)
     request = make_request(family, seed, references.size if size is None else size, steps, guidance, sampler)
     if match_target_size is None:
@@ -91,7 +100,7 @@ def sample(
             wanted, unwanted = _encode(stage, placement, text_wishes, prompt, negative or "")
             release_memory()
             texts = with_references(wanted, shown), with_references(unwanted, shown)
-            latents = _denoise(stage, placement, wishes, texts, (latents, generator))
+            latents = _denoise(stage, placement, wishes, texts, (latents, generator), compiling.is_on)
             release_memory()
         [image] = decode(autoencoder, placement, [latents])
 
@@ -155,6 +164,7 @@ def _denoise(
     wishes: Wishes,
     texts: tuple[Conditioning, Conditioning],
     start: tuple[torch.Tensor, torch.Generator],
+    is_compiled: bool,
 ) -> torch.Tensor:
     family, request = stage.family, stage.request
     values = math.prod(request.shape) + sum(t.numel() for name, t in texts[0].items() if name.startswith("reference"))
@@ -163,6 +173,9 @@ def _denoise(
     denoiser = family.load_denoiser(place("denoiser", [family.denoiser_outline()], placement, wishes, FAST, working))
     for adapters, strength in stage.loras:
         attach(denoiser.network, adapters[DENOISER], strength)
+    use_attention(repeated_blocks(denoiser.network).values(), attention_for(placement.device, placement.dtype))
+    if is_compiled:
+        compile_blocks(denoiser.network)
     with progress_bar("Sampling", len(stage.request.schedule.steps)) as bar:
         for latents in generate(stage.family, denoiser, stage.request, *texts, start):
             result = latents.cpu()  # This waits for the device, so that the bar tells the truth.

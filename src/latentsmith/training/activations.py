@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from latentsmith.encoders.base import Conditioning
 from latentsmith.families.base import Denoiser
+from latentsmith.runtime.attention import Attention, WithAttention
 
 
 class Activations(NamedTuple):
@@ -46,16 +46,18 @@ class _FusedAttention(torch.autograd.Function):
         return result
 
 
-class _WithFusedAttention(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not functional.scaled_dot_product_attention:
-            return func(*args, **(kwargs or {}))
-        named = dict(zip(("query", "key", "value"), args, strict=False)) | (kwargs or {})
-        return _FusedAttention.apply(named["query"], named["key"], named["value"])
+def _fused(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+    result: torch.Tensor = _FusedAttention.apply(query, key, value)
+    return result
 
 
-def count_activations(denoiser: Denoiser, latents: torch.Tensor, conditioning: Conditioning) -> Activations:
-    """Everything is on the meta device. Layers that are adapted should have weights that need gradients."""
+def count_activations(
+    denoiser: Denoiser, latents: torch.Tensor, conditioning: Conditioning, attention: Attention | None = None
+) -> Activations:
+    """Everything is on the meta device. Layers that are adapted should have weights that need gradients.
+
+    `attention` is what the real device has in place of torch's.
+    """
     paths = {module: path for path, module in denoiser.network.named_modules()}
     # Storages are held, so that the identity of one is never given to another.
     seen = {id(storage): storage for storage in (each.untyped_storage() for each in denoiser.parameters())}
@@ -79,14 +81,14 @@ def count_activations(denoiser: Denoiser, latents: torch.Tensor, conditioning: C
         return result
 
     denoiser.network.enable_gradient_checkpointing(run_block)
-    with torch.autograd.graph.saved_tensors_hooks(keep, _never), _WithFusedAttention():
+    with torch.autograd.graph.saved_tensors_hooks(keep, _never), WithAttention(_fused), WithAttention(attention):
         denoiser(latents, torch.empty(len(latents), device="meta"), conditioning)
     return Activations({path: kept[path] for path in inputs}, inputs, kept[""])
 
 
-class _Counting(_WithFusedAttention):
+class _Counting(WithAttention):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(_fused)
         self.alive: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.peak = 0
 

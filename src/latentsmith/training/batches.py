@@ -6,11 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute
 import torch
+from torch.utils._pytree import tree_map
 
 from latentsmith.encoders.base import Conditioning
 from latentsmith.errors import LatentsmithError
@@ -39,6 +41,11 @@ class Batch(NamedTuple):
     mask: torch.Tensor
     weight: torch.Tensor
     conditioning: Conditioning
+
+    def split(self) -> Iterator["Batch"]:
+        """Into batches of one sample."""
+        for index in range(len(self.clean)):
+            yield tree_map(itemgetter(slice(index, index + 1)), self)
 
 
 class Order:

@@ -2,6 +2,7 @@
 
 import math
 import time
+import traceback
 from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from functools import partial
 from latentsmith.errors import LatentsmithError
 from latentsmith.reports.run import RunReport
 from latentsmith.runtime.allocator import reusing_memory
+from latentsmith.runtime.devices import is_out_of_memory
 from latentsmith.runtime.progress import note, progress_bar
 from latentsmith.runtime.threads import map_ahead
 from latentsmith.store.entries import DamagedEntryError
@@ -36,6 +38,7 @@ class Loop:
     metrics: Metrics
     report: RunReport
     is_roomy: bool
+    splits_batches: bool = False
     _reported: float = -math.inf
 
     def run(self) -> None:
@@ -48,6 +51,11 @@ class Loop:
                     self._take_steps(should_stop)
                 except DamagedEntryError:  # Raised between steps, so the weights are sound.
                     self.outputs.checkpoint()
+                    raise
+                except (RuntimeError, MemoryError) as error:
+                    if is_out_of_memory(error) and self.team.size == 1 and self.trainer.is_whole:
+                        traceback.clear_frames(error.__traceback__)  # They hold the step's activations.
+                        self.outputs.checkpoint()
                     raise
                 self.outputs.checkpoint()
                 if self.trainer.step:
@@ -71,7 +79,10 @@ class Loop:
             while trainer.step < steps and not any(self.team.gather(should_stop())):
                 started = time.monotonic()
                 with reusing_memory(self.team.device, self.is_roomy):
-                    values = trainer.train_step(self.team.each(partial(next, upcoming)))
+                    batches = self.team.each(partial(next, upcoming))
+                    if self.splits_batches:
+                        batches = [sample for batch in batches for sample in batch.split()]
+                    values = trainer.train_step(batches)
                 self._log(**values, seconds=round(time.monotonic() - started, 4))
                 bar.advance(detail=f"loss {values['loss']:.4f}")
                 if self._is_due(self.settings.save_every):  # First, in case a preview brings the machine down.

@@ -11,6 +11,7 @@ from rich.filesize import decimal
 from torch import nn
 
 from latentsmith.families.base import Family, with_references
+from latentsmith.runtime.attention import attention_for
 from latentsmith.runtime.devices import Placement
 from latentsmith.store.entries import content_key
 from latentsmith.training.activations import Activations, count_activations
@@ -18,10 +19,14 @@ from latentsmith.training.batches import Order
 from latentsmith.training.optimizers import STATE_BYTES
 from latentsmith.training.settings import TrainSettings
 from latentsmith.training.team import Team
+from latentsmith.weights.compiling import Compiling, choose_compiling
 from latentsmith.weights.fitting import EXACT, FAST, Bulk, Wishes, describe, fit, measure_room
 
 FLOAT = torch.float32.itemsize
 AUTOCAST_GROWTH = 1.26  # CUDA's autocast keeps the tensors around norms in float32. SDXL's grow the most.
+# Compiling saves moving about 8 bytes for each that a step's blocks keep, and takes about a minute. On a card that moves
+# 500 GB a second, it is repaid once the steps have kept this many: 250 steps of klein-4B at 1024 px.
+COMPILING_REPAID = 60 * 500e9 / 8
 _COUNTED: dict[str, Activations] = {}
 
 
@@ -60,6 +65,8 @@ class MemoryPlan:
     on_host: float  # Offloaded, if the device has memory of its own.
     room: float
     is_roomy: bool  # Whether there is memory to waste.
+    compiling: Compiling = Compiling()  # noqa: RUF009
+    splits_batches: bool = False  # Into passes of one sample each, which gives the same gradients.
 
     def on(self, device: torch.device) -> "MemoryPlan":
         return replace(
@@ -73,12 +80,15 @@ class MemoryPlan:
             "blocks": self.blocks,
             "quantize": self.denoiser.quantize,
             "offload": self.denoiser.offload,
+            "w8a8": self.denoiser.w8a8,
+            "compiled": self.compiling.is_on,
         }
 
     def __str__(self) -> str:
         choices = [f"gradient checkpointing of {len(self.recomputed)} of {self.blocks} blocks"] * bool(self.recomputed)
         held = {"denoiser": self.denoiser, "text encoder": self.text}
         choices += [f"the {name} {words}" for name, each in held.items() if each and (words := describe(each))]
+        choices += ["one sample in each pass"] * self.splits_batches
         verdict = "" if self.needed <= self.room else " That may not fit: try a lower --batch-size or --resolution."
         return (
             f"Memory: about {decimal(round(self.needed))} of {decimal(round(self.room))}, with "
@@ -93,10 +103,16 @@ def plan_memory(
     ranks: Mapping[str, int],
     load: Load,
     team: Team,
+    within: float = math.inf,
 ) -> MemoryPlan:
-    """Recomputing costs only time, so it is used to the full before anything is quantized or offloaded."""
+    """Recomputing costs only time, so it is used to the full before anything is quantized or offloaded.
+
+    `within` is fewer bytes than a plan that ran out of memory. If nothing else meets it, batches are split.
+    """
     network, whole = family.denoiser_outline(), measure_room(placement.device, settings.memory, team.local_size)
-    bulk, activations = Bulk.of([network]), _activations(family, settings.full, placement.dtype, ranks, load)
+    whole = whole._replace(device=min(whole.device, within), spent=min(whole.spent, within))
+    bulk, activations = Bulk.of([network]), _activations(family, settings.full, placement, ranks, load)
+    kept_in_run = sum(activations.kept.values()) * settings.accumulate * settings.steps
     if settings.autocasts and placement.device.type == "cuda":
         activations = activations.scaled(AUTOCAST_GROWTH)
     trained_bytes = FLOAT * (2 + bool(settings.ema)) + STATE_BYTES[settings.optimizer]  # With gradients and moments.
@@ -107,11 +123,11 @@ def plan_memory(
     most = [] if settings.gradient_checkpointing is False else list(activations.kept)
 
     room, text = whole.less(adapters * trained_bytes), None
-    wishes = Wishes(settings.quantize, settings.offload)
+    wishes = Wishes(settings.quantize, settings.offload, w8a8=settings.w8a8)
     if settings.parallel == "fsdp" or (settings.full and team.size > 1):
         wishes = Wishes("none", 0)
     elif settings.full:  # Its weights would be in float32 all the same.
-        wishes = replace(wishes, quantize=settings.quantize or "none")
+        wishes = replace(wishes, quantize=wishes.form or "none")
     if settings.no_text:  # It gets what is left by the denoiser, as that would be held alone.
         alone = fit(bulk, placement, wishes, room.less(activations.peak(most)), FAST, each_weight)
         spare = room.less(*bulk.needs(alone, each_weight)).less(activations.peak(most))
@@ -123,6 +139,10 @@ def plan_memory(
     recomputed = activations.to_recompute(room.spent) if settings.gradient_checkpointing is None else most
     held = whole.device - room.device
     needed = held + activations.peak(recomputed)
+    if needed > within and load.samples > 1:
+        singly = settings.model_copy(update={"accumulate": settings.accumulate * load.samples})
+        plan = plan_memory(family, singly, placement, ranks, load._replace(samples=1), team, within)
+        return replace(plan, splits_batches=True)
     return MemoryPlan(
         replace(denoiser, trained=settings.full),
         text,
@@ -133,6 +153,7 @@ def plan_memory(
         whole.host - room.host,
         whole.device,
         needed < whole.spent / 2,
+        choose_compiling(settings.compile, placement, kept_in_run > COMPILING_REPAID),
     )
 
 
@@ -142,12 +163,12 @@ def _rows_and_columns(layer: nn.Module) -> int:
 
 
 def _activations(
-    family: Family, is_full: bool, dtype: torch.dtype, adapted: Collection[str], load: Load
+    family: Family, is_full: bool, placement: Placement, adapted: Collection[str], load: Load
 ) -> Activations:
     """Counting takes seconds, and `check` asks about many settings that come to the same pass."""
-    key = content_key(
-        family.name, family.denoiser_files.config, family.text.shapes, is_full, str(dtype), [*adapted], load
-    )
+    dtype, attention = placement.dtype, attention_for(placement.device, placement.dtype)
+    model = family.name, family.denoiser_files.config, family.text.shapes
+    key = content_key(*model, is_full, str(dtype), repr(attention), [*adapted], load)
     if key in _COUNTED:
         return _COUNTED[key]
     network = nn.Module.to(family.empty_denoiser(), "meta", dtype).requires_grad_(is_full)
@@ -163,4 +184,5 @@ def _activations(
         return torch.empty(load.samples, *tensor.shape, device="meta")
 
     conditioning = {name: batched(tensor) for name, tensor in sample.items()}
-    return _COUNTED.setdefault(key, count_activations(family.denoiser_class(network), batched(latents), conditioning))
+    counted = count_activations(family.denoiser_class(network), batched(latents), conditioning, attention)
+    return _COUNTED.setdefault(key, counted)

@@ -1,4 +1,4 @@
-"""The denoiser as it is trained: adapted, partly recomputed, and copied or sliced among processes."""
+"""The denoiser as it is trained: adapted, partly recomputed, compiled, and copied or sliced among processes."""
 
 from typing import Any
 
@@ -8,12 +8,14 @@ from torch import nn
 from latentsmith.families.base import Denoiser, Family
 from latentsmith.lora.trainable import adapter_parameter, add_trainable
 from latentsmith.runtime.allocator import return_free_pages
+from latentsmith.runtime.attention import attention_for, use_attention
 from latentsmith.training.activations import recomputing
 from latentsmith.training.memory import MemoryPlan
 from latentsmith.training.settings import TrainSettings
 from latentsmith.training.targets import Targets
 from latentsmith.training.team import Team
-from latentsmith.weights.compact import block_layers
+from latentsmith.weights.compact import block_layers, repeated_blocks
+from latentsmith.weights.compiling import compile_blocks
 from latentsmith.weights.loading import fill
 
 
@@ -33,10 +35,10 @@ def load_trainable(family: Family, settings: TrainSettings, plan: MemoryPlan, ta
 
     network: Any = family.empty_denoiser()
     if settings.parallel == "fsdp":  # Sliced while it is empty, so that no process ever holds the whole.
-        blocks = list(block_layers(network))
+        sharded = list(block_layers(network))
         nn.Module.to(network, torch.float32 if settings.full else plan.denoiser.dtype)
         adapt(network)
-        _shard(network, blocks, team, plan.denoiser.dtype)
+        _shard(network, sharded, team, plan.denoiser.dtype)
         fill(network, family.denoiser_files, plan.denoiser, adapted_name)
     else:
         adapt(fill(network, family.denoiser_files, plan.denoiser))
@@ -44,8 +46,12 @@ def load_trainable(family: Family, settings: TrainSettings, plan: MemoryPlan, ta
         parameter.requires_grad_(settings.full or adapter_parameter(name) is not None)
     family.speed_up_training(network)
     return_free_pages()
-    if plan.recomputed:
-        network.enable_gradient_checkpointing(recomputing(network, plan.recomputed))
+    blocks, recomputed = repeated_blocks(network), set(plan.recomputed)
+    use_attention(blocks.values(), attention_for(plan.denoiser.device, plan.denoiser.dtype))
+    if plan.compiling.is_on:  # Previews and validation seldom repay code of their own.
+        compile_blocks(network, recomputed, for_inference=settings.compile == "on")
+    if eager := recomputed - blocks.keys() if plan.compiling.is_on else recomputed:
+        network.enable_gradient_checkpointing(recomputing(network, eager))
     denoiser = family.denoiser_class(network)
     if not settings.autocasts:
         denoiser.dtype = plan.denoiser.dtype

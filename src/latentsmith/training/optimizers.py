@@ -25,7 +25,7 @@ def make_optimizer(parameters: list[nn.Parameter], settings: TrainSettings, devi
             return Prodigy(
                 parameters, weight_decay=settings.weight_decay, use_bias_correction=True, safeguard_warmup=True
             )
-    return torch.optim.AdamW(parameters, weight_decay=settings.weight_decay, fused=device.type != "mps")
+    return torch.optim.AdamW(parameters, weight_decay=settings.weight_decay, fused=True)
 
 
 def learning_rate(settings: TrainSettings, step: int) -> float:

@@ -1,5 +1,6 @@
 """All that the leader does before the first step: check the run folder, fill the store, and plan the memory."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,7 +88,14 @@ def starting_point(
     return checkpoint, settings
 
 
-def prepare(folder: RunFolder, settings: TrainSettings, family: Family, placement: Placement, team: Team) -> Prepared:
+def prepare(
+    folder: RunFolder,
+    settings: TrainSettings,
+    family: Family,
+    placement: Placement,
+    team: Team,
+    within: float = math.inf,
+) -> Prepared:
     checkpoint, settings = starting_point(folder, settings, family, placement, team)
     family.check_weights()  # Now, and not after hours of caching.
     targets = Targets(checkpoint.ranks, {}) if checkpoint else choose_targets(family, settings)
@@ -114,8 +122,9 @@ def prepare(folder: RunFolder, settings: TrainSettings, family: Family, placemen
         latents, text, empty = job.latents.shelf, job.caption_reader() if job.with_text else None, job.caption("")
     gallery = gather_gallery(subsets, manifest.table, order.repeats, cached["skipped"])
     release_memory()
-    plan = plan_memory(family, settings, placement, targets.ranks, Load.heaviest(order, settings), team)
+    plan = plan_memory(family, settings, placement, targets.ranks, Load.heaviest(order, settings), team, within)
     quantized = {"quantize": plan.denoiser.quantize, "quantize_text": (plan.text or job.captions.wishes).quantize}
+    quantized["w8a8"] = plan.denoiser.w8a8
     settings, resumed = settings.model_copy(update=quantized), checkpoint.step if checkpoint else None
     inputs |= {"dataset": order.fingerprint, "batch size": str(order.batch_size)}
     resuming.record(folder, settings, manifest)

@@ -11,6 +11,7 @@ from latentsmith.runtime.files import absolute
 from latentsmith.runtime.progress import note
 from latentsmith.training.settings import TrainSettings
 from latentsmith.training.team import Team
+from latentsmith.weights.fitting import Wishes
 
 PATHS = ("source", "references", "masks", "regularisation", "preview_reference", "init_lora", "store")
 
@@ -48,7 +49,9 @@ def _with_absolute_paths(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def check_together(settings: TrainSettings, family: Family, placement: Placement) -> None:
-    is_compact = settings.quantize not in (None, "none") or settings.offload
+    wishes = Wishes(settings.quantize, w8a8=settings.w8a8)
+    wishes.check(placement.device)
+    is_compact = wishes.form not in (None, "none") or settings.offload
     if family.located.loras:
         raise LatentsmithError(
             "--model is a LoRA run, not a base model. To go on with that run, repeat its command with more --steps. "
@@ -65,8 +68,8 @@ def check_together(settings: TrainSettings, family: Family, placement: Placement
         )
     if settings.parallel == "fsdp" and (is_compact or settings.optimizer != "adamw"):
         raise LatentsmithError(
-            "FSDP slices plain weights and AdamW's moments, so it cannot go with --quantize, --offload or another "
-            "--optimizer. Leave those out, or use --parallel ddp."
+            "FSDP slices plain weights and AdamW's moments, so it cannot go with --quantize, --w8a8, --offload or "
+            "another --optimizer. Leave those out, or use --parallel ddp."
         )
     if settings.parallel and settings.full and is_compact:
         raise LatentsmithError(

@@ -24,7 +24,7 @@ PLACES = (
     *("model", "vae", "text_encoder", "model_yaml", "out", "store"),
 )
 # These say how the same result is reached.
-MACHINERY = ("device", "parallel", "memory", "gradient_checkpointing", "offload", "offload_text", "no_text")
+MACHINERY = ("device", "parallel", "memory", "gradient_checkpointing", "offload", "offload_text", "no_text", "compile")
 
 
 def refuse_other_files(run: RunFolder) -> None:
@@ -64,7 +64,8 @@ def refuse_to_overwrite(run: RunFolder) -> None:
 def check_settings(run: RunFolder, settings: TrainSettings, checkpoint: Checkpoint, batch_size: int) -> TrainSettings:
     """Return them with the quantization that the run chose. `batch_size` is that of all processes together."""
     before = _recorded(run).model_dump() | {"batch_size": int(checkpoint.inputs["batch size"])}
-    chosen = {name: before[name] for name in ("quantize", "quantize_text") if getattr(settings, name) is None}
+    before["w8a8"] = before["w8a8"] or "off"
+    chosen = {name: before[name] for name in ("quantize", "quantize_text", "w8a8") if getattr(settings, name) is None}
     now, before = _without_places(settings.model_dump() | chosen | {"batch_size": batch_size}), _without_places(before)
     changes = [
         f"{name} was {before[name]!r} and is now {value!r}"

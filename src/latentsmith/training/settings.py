@@ -8,6 +8,8 @@ from pydantic import BeforeValidator, Field, field_serializer
 from latentsmith.data.preparation import Listed, Location, Preparation, Settings, Text
 
 Quantization = Literal["none", "int8", "fp8", "nf4"]
+W8A8 = Literal["off", "forward", "both"]
+Compile = Literal["auto", "on", "off"]
 # Steps beyond this are a slip, and a factor beyond this overflows float32 before it could be found too large.
 MAX_STEPS, MAX_FACTOR = 10**9, 1e30
 NO_FLAG = Parameter(parse=False)
@@ -145,6 +147,10 @@ class TrainSettings(DataSettings):
     """Recompute the activations of every block, or of none. By default of as many as memory requires."""
     quantize: Quantization | None = None
     """Hold the denoiser's blocks in fewer bits. By default only if memory requires it."""
+    w8a8: Annotated[W8A8 | None, Parameter(name="--w8a8")] = None
+    """Multiply 8-bit weights by 8-bit activations in the forward pass, or in both. It implies int8 unless fp8 is given."""
+    compile: Compile = "auto"
+    """Compile the denoiser's blocks. By default on an NVIDIA card with Triton, if the run is long enough to repay it."""
     offload: float | None = Field(default=None, ge=0, le=1)
     """The share of the denoiser's blocks to stream from CPU memory. By default what memory requires."""
     quantize_text: Quantization | None = None

@@ -1,14 +1,17 @@
 """`train`: fill the store, then fine-tune from it with only the denoiser in memory."""
 
+import math
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, TypedDict
 
+from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family
 from latentsmith.families.registry import open_model
 from latentsmith.precompute.captions import Captions, LiveCaptions
 from latentsmith.precompute.job import CacheSummary
 from latentsmith.reports.run import RunReport
-from latentsmith.runtime.devices import Placement, explain_out_of_memory, release_memory
+from latentsmith.runtime.devices import Placement, explain_out_of_memory, is_out_of_memory, release_memory
 from latentsmith.runtime.files import PathLike, local_path
 from latentsmith.runtime.progress import note
 from latentsmith.runtime.runs import RunFolder
@@ -27,8 +30,11 @@ from latentsmith.training.settings import TrainSettings
 from latentsmith.training.team import Team, join_team
 from latentsmith.training.trackers import start_trackers
 from latentsmith.training.trainer import Trainer, make_accelerator
+from latentsmith.weights.compiling import is_compiled
 
 REBUILDS = 2  # A store that is damaged again and again has a failing disk.
+LEANER = 0.85  # Of the memory of a plan that ran out.
+FREEING = "Close other programs and repeat the command, or start a run with a lower --resolution, or --quantize."
 OUT_OF_MEMORY = "Give --memory fewer gigabytes than were planned for, or lower --batch-size or --resolution."
 
 
@@ -66,21 +72,43 @@ def train(
         placement = family.placement(str(team.device), given.dtype or resuming.recorded_dtype(folder))
         resolved = resolve(given, family, placement, team)
         team.lead(lambda: held.enter_context(resuming.claim(folder)))
-        for _ in range(REBUILDS):
-            try:
-                return _attempt(folder, resolved, family, placement, team)
-            except DamagedEntryError as error:
-                note(f"{error} Encoding what is damaged again.")
-            release_memory()
-        return _attempt(folder, resolved, family, placement, team)
+        with explain_out_of_memory("training", OUT_OF_MEMORY):
+            return _persevere(folder, resolved, family, placement, team)
 
 
-def _attempt(folder: RunFolder, given: TrainSettings, family: Family, placement: Placement, team: Team) -> TrainSummary:
-    prepared = team.lead(lambda: prepare(folder, given, family, placement, team))
+def _persevere(
+    folder: RunFolder, given: TrainSettings, family: Family, placement: Placement, team: Team
+) -> TrainSummary:
+    """A damaged entry or a lack of memory ends an attempt, which saves first. The next resumes as any run does."""
+    rebuilds, too_much, at_first = 0, math.inf, {}
+    while True:
+        prepared = team.lead(partial(prepare, folder, given, family, placement, team, LEANER * too_much))
+        if prepared.plan.needed >= too_much:
+            raise LatentsmithError(f"Out of memory while training, and these settings leave no leaner way. {FREEING}")
+        resumed = prepared.checkpoint.step if prepared.checkpoint else 0
+        at_first = at_first or {"resumed_from": resumed, "cache": prepared.cached}
+        try:
+            return _attempt(folder, prepared, family, placement, team) | at_first  # type: ignore[operator,no-any-return]
+        except DamagedEntryError as error:
+            if (rebuilds := rebuilds + 1) > REBUILDS:
+                raise
+            note(f"{error} Encoding what is damaged again.")
+            at_first = {}
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or team.size > 1:  # The others are waiting in the middle of the step.
+                raise
+            too_much = prepared.plan.needed
+            note("Out of memory. Making a leaner plan, and repeating the step.")
+        release_memory()
+
+
+def _attempt(folder: RunFolder, prepared: Prepared, family: Family, placement: Placement, team: Team) -> TrainSummary:
     team.each(lambda: None if team.is_leader else prepared.check_shared(folder))
     settings, accelerator = prepared.settings, make_accelerator(placement)
-    with explain_out_of_memory("training", OUT_OF_MEMORY), ExitStack() as trackers:
+    with ExitStack() as trackers:
         note(str(prepared.plan))
+        if prepared.plan.compiling.obstacle:
+            note(str(prepared.plan.compiling))
         loop = _assemble(folder, prepared, family, placement, team, accelerator)
         trainer, resumed = loop.trainer, loop.trainer.step
         trackers.callback(lambda: [tracker.finish() for tracker in accelerator.trackers])
@@ -101,7 +129,7 @@ def _attempt(folder: RunFolder, given: TrainSettings, family: Family, placement:
         loss=last["loss"],
         validation_loss=last["validation_loss"],
         cache=prepared.cached,
-        memory=prepared.plan.summary(),
+        memory=prepared.plan.summary() | {"compiled": is_compiled(trainer.network)},
     )
 
 
@@ -128,6 +156,7 @@ def _assemble(
         Metrics(folder.metrics if team.is_leader else None, prepared.metrics, accelerator),
         RunReport(folder.report, settings.model_dump(exclude_none=True), prompts, prepared.gallery),
         plan.is_roomy,
+        plan.splits_batches,
     )
 
 

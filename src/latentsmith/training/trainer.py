@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from latentsmith.diffusion.process import Process
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Denoiser
+from latentsmith.runtime.attention import best_kernels
 from latentsmith.runtime.devices import Placement, dtype_name
 from latentsmith.runtime.sharding import gathered, shard_like
 from latentsmith.training.batches import Batch
@@ -58,6 +59,7 @@ class Trainer:
     ) -> None:
         self._process, self._placement, self._settings, self._team = process, placement, settings, team
         self.step, self.network, self._accelerator = 0, denoiser.network, accelerator
+        self.is_whole = True  # False while only some of the weights have been changed, when they must not be saved.
         # By the names that a saved model gives them, so that a run can resume with other layers offloaded.
         self.parameters = {
             name.replace(".master", ".weight"): p for name, p in self.network.named_parameters() if p.requires_grad
@@ -87,7 +89,7 @@ class Trainer:
         total = torch.zeros((), device=self._placement.device)
         for batch in batches:
             may_wait = batch is not batches[-1] and self._settings.parallel == "ddp"
-            with self._in_step.no_sync() if may_wait else nullcontext():
+            with self._in_step.no_sync() if may_wait else nullcontext(), best_kernels(self._placement.device):
                 loss = self._loss(self._in_step, batch)
                 self._accelerator.backward(loss * self._team.size)  # Processes average their gradients.
             total += loss.detach()
@@ -104,11 +106,15 @@ class Trainer:
             )
         [group] = self._optimizer.param_groups
         group["lr"] = learning_rate(self._settings, self.step)
+        if not math.isfinite(norm):  # Apple's fused AdamW would not heed the loss scaler's word to skip this step.
+            self._optimizer.zero_grad()
+        self.is_whole = False
         self._optimizer.step()
         self._optimizer.zero_grad()
         self.step += 1
         self._repack()
         self._update_average()
+        self.is_whole = True
         rate = group["lr"] * group.get("d", 1)  # Prodigy's estimate.
         return {"loss": value, "lr": rate, "grad_norm": norm if math.isfinite(norm) else None}
 
@@ -124,7 +130,8 @@ class Trainer:
 
     @torch.no_grad()
     def validate(self, batches: Iterable[Batch]) -> float:
-        return sum(self._loss(self.denoiser, batch).item() for batch in batches)
+        with best_kernels(self._placement.device):
+            return sum(self._loss(self.denoiser, batch).item() for batch in batches)
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
@@ -137,11 +144,13 @@ class Trainer:
 
     @torch.no_grad()
     def _swap_average(self) -> None:
+        self.is_whole = False
         for name, average in self._average.items():
             self._average[name] = self.parameters[name].detach().clone()
             self.parameters[name].copy_(average)
         if self._average:
             self._repack()
+        self.is_whole = True
 
     def state(self) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         """Everything that the next step depends on. Noise and order are not state: they follow from the step."""

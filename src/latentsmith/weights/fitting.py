@@ -14,9 +14,12 @@ from torch import nn
 from latentsmith.errors import LatentsmithError
 from latentsmith.runtime.devices import Placement
 from latentsmith.runtime.extras import is_installed, need
+from latentsmith.runtime.kernels import why_no_w8a8
 from latentsmith.runtime.progress import note
 from latentsmith.weights.compact import block_layers, offloaded_blocks
+from latentsmith.weights.offloading import RING
 from latentsmith.weights.quantizing import FORMS
+from latentsmith.weights.w8a8 import MODES as W8A8_MODES
 
 GB = 10**9
 USABLE = 0.9  # The rest goes to fragmentation, and to libraries' work space.
@@ -47,7 +50,7 @@ def measure_room(device: torch.device, gigabytes: float | None = None, processes
     if device.type == "cuda":
         room = USABLE * torch.cuda.mem_get_info(device)[idle]
     else:
-        room = min(host, torch.mps.recommended_max_memory()) if device.type == "mps" else host
+        room = min(host, USABLE * torch.mps.recommended_max_memory()) if device.type == "mps" else host
     spent = min(room, CPU_SHARE * whole) if device.type == "cpu" else room
     if gigabytes is not None:
         room = spent = USABLE * gigabytes * GB
@@ -100,7 +103,7 @@ class Bulk:
                     device, host = device + count * packed, host + count * trained_bytes
                 else:
                     device += count * plain
-            device += sum(sorted(blocks[path] for path in streamed)[-2:]) * packed
+            device += min(len(streamed), RING) * max(map(blocks.__getitem__, streamed), default=0) * packed
         if placement.quantize != "none":  # One layer at a time is unpacked.
             device += self.largest * placement.dtype.itemsize
         return (device, host) if placement.device.type == "cuda" else (device + host, 0)
@@ -113,6 +116,7 @@ class Wishes:
     quantize: str | None = None
     offload: float | None = None
     memory: float | None = None
+    w8a8: str | None = None
 
     def __post_init__(self) -> None:
         if self.quantize not in (None, *FORMS):
@@ -121,13 +125,25 @@ class Wishes:
             raise LatentsmithError(f"The share of blocks to offload must be from 0 to 1, not {self.offload}.")
         if self.memory is not None and not 0 < self.memory < math.inf:
             raise LatentsmithError(f"--memory takes a number of gigabytes above 0, not {self.memory}.")
+        if self.w8a8 not in (None, *W8A8_MODES):
+            raise LatentsmithError(f"Unknown --w8a8 {self.w8a8!r}. Use one of {', '.join(W8A8_MODES)}.")
         if self.quantize == "nf4":
             need("bitsandbytes", "quant", "nf4")
 
-    def choices(self, placement: Placement, order: Sequence[tuple[str, bool]]) -> Iterator[Placement]:
-        if self.quantize == "fp8" and placement.device.type == "mps":
+    @property
+    def form(self) -> str | None:
+        return self.quantize or (None if self.w8a8 in (None, "off") else "int8")
+
+    def check(self, device: torch.device) -> None:
+        if self.quantize == "fp8" and device.type == "mps":
             raise LatentsmithError("Apple GPUs have no fp8. Use int8, which takes the same memory.")
-        for form, may_offload in order if self.quantize is None else [(self.quantize, True)]:
+        if self.form and self.w8a8 not in (None, "off") and (reason := why_no_w8a8(device, self.form)):
+            raise LatentsmithError(f"--w8a8 {self.w8a8} asks for 8-bit products, but {reason}.")
+
+    def choices(self, placement: Placement, order: Sequence[tuple[str, bool]]) -> Iterator[Placement]:
+        self.check(placement.device)
+        placement = replace(placement, w8a8=self.w8a8 or "off")
+        for form, may_offload in order if self.form is None else [(self.form, True)]:
             if form != "nf4" or is_installed("bitsandbytes"):
                 steps = OFFLOAD_STEPS if may_offload and placement.device.type == "cuda" else 0
                 shares = [step / OFFLOAD_STEPS for step in range(steps + 1)] if self.offload is None else [self.offload]
@@ -154,6 +170,8 @@ def fit(
 def describe(placement: Placement) -> str:
     """Such as "in int8, with 40% of its blocks offloaded". Empty for a network that is held plainly."""
     parts = [f"in {placement.quantize}"] * (placement.quantize != "none")
+    passes = {"forward": "the forward pass", "both": "both passes"}.get(placement.w8a8)
+    parts += [f"with 8-bit products in {passes}"] * bool(passes)
     return ", ".join(parts + [f"with {placement.offload:.0%} of its blocks offloaded"] * bool(placement.offload))
 
 

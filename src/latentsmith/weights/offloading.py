@@ -1,91 +1,122 @@
-"""Streaming blocks of weights from CPU memory to a device, one block ahead of their use."""
+"""Streaming blocks of weights from CPU memory to a device through two fixed buffers, one block ahead of their use."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
+from torch import nn
 
 from latentsmith.weights.quantizing import Parts
 
 SMALLEST_PIECE = 2**18
+RING, ALIGNMENT = 2, 256
 
 
 class _Held:
     """A tensor in CPU memory. torch rounds pinned memory up to a power of two, so it is cut into such pieces."""
 
     def __init__(self, tensor: torch.Tensor, pinned: bool) -> None:
-        self.shape, self.dtype, size = tensor.shape, tensor.dtype, tensor.nbytes
+        self.shape, self.dtype, self.nbytes = tensor.shape, tensor.dtype, (size := tensor.nbytes)
         sizes = [2**bit for bit in range(size.bit_length())[::-1] if size & 2**bit and 2**bit >= SMALLEST_PIECE]
         self.sizes = [each for each in (*sizes, size % SMALLEST_PIECE) if each]
         self.pieces = [_in_host_memory(piece, pinned) for piece in self._cut(tensor.contiguous())]
+        self.padded = -(-size // ALIGNMENT) * ALIGNMENT
 
     def _cut(self, tensor: torch.Tensor) -> Sequence[torch.Tensor]:
         return tensor.view(-1).view(torch.uint8).split_with_sizes(self.sizes)
 
     def copy_to(self, tensor: torch.Tensor) -> None:
-        for place, piece in zip(self._cut(tensor), self.pieces, strict=True):
+        """Through `data`, or autograd would take the return of a weight that it saved for a change to it."""
+        for place, piece in zip(self._cut(tensor.data), self.pieces, strict=True):
             place.copy_(piece, non_blocking=tensor.is_cuda)
 
 
-class _Copy(NamedTuple):
-    layers: dict[str, Parts]
-    arrived: torch.cuda.Event | None
+@dataclass
+class _Buffer:
+    memory: torch.Tensor
+    block: str | None = None
+    filled: torch.cuda.Event | None = None
 
 
 class Streamer:
-    """At most two blocks are on the device: the one in use, and the one that is expected next.
+    """Blocks take the two buffers in turn, in the order in which they first run.
 
-    It expects what followed the same two blocks last time. So it learns forward, backward and recomputed passes
-    alike, and whatever order a network runs its blocks in.
+    So each weight always comes back to the same place, and a block's layers need not know that it was ever away. All
+    streaming is done by hooks around the block, which can then be compiled and checkpointed like any other.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._held: dict[str, dict[str, list[_Held]]] = defaultdict(dict)
-        self._recent: tuple[str, str] = ("", "")
-        self._followers: dict[tuple[str, str], str] = {}
-        self.copies: dict[str, _Copy] = {}
+        self._places: dict[str, dict[str, list[torch.Tensor]]] = defaultdict(dict)
+        self._order: list[str] = []
+        self._current: str | None = None
+        self.ring: list[_Buffer] = []
 
-    def hold(self, block: str, layer: str, parts: Parts) -> None:
+    def hold(self, block: str, layer: str, parts: Parts) -> Sequence[torch.Tensor]:
+        """Where the parts are whenever the block runs. The sequence is empty until it first does."""
         self._held[block][layer] = [_Held(part, pinned=self._stream is not None) for part in parts]
-        self.copies.pop(block, None)
+        self._current = None
+        for buffer in self.ring:
+            buffer.block = None
+        return self._places[block].setdefault(layer, [])
 
-    def fetch(self, block: str, layer: str) -> Parts:
-        if block != self._recent[1] or block not in self.copies:
-            self._turn_to(block)
-        return self.copies[block].layers[layer]
+    def watch(self, name: str, block: nn.Module) -> None:
+        def before_backward(_: nn.Module, __: Any, result: Any) -> None:
+            for each in result if isinstance(result, tuple) else [result]:
+                if isinstance(each, torch.Tensor) and each.requires_grad:
+                    each.register_hook(partial(self._turn_to, name, -1))
 
-    def _turn_to(self, block: str) -> None:
-        if block != self._recent[1]:
-            self._followers[self._recent] = block
-            self._recent = self._recent[1], block
-        wanted = (block, self._followers.get(self._recent, block))
-        self.copies = {name: copy for name, copy in self.copies.items() if name in wanted}
-        for name in wanted:
-            if name not in self.copies:
-                self.copies[name] = self._start_copy(name)
-        if (arrived := self.copies[block].arrived) is not None:
-            torch.cuda.current_stream(self._device).wait_event(arrived)
+        block.register_forward_pre_hook(partial(self._turn_to, name, 1))
+        block.register_forward_hook(before_backward)
 
-    def _start_copy(self, block: str) -> _Copy:
-        """Memory is taken on the computing stream, which is where it is freed, and filled on the other."""
-        held = self._held[block]
-        layers = {
-            name: tuple(torch.empty(p.shape, dtype=p.dtype, device=self._device) for p in parts)
-            for name, parts in held.items()
-        }
-        if self._stream is not None:  # That memory may still be read by work that is queued.
-            self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
-            for name, parts in held.items():
-                for copy, part in zip(layers[name], parts, strict=True):
-                    part.copy_to(copy)
-                    if self._stream is not None:  # A copy that is dropped unused is still being written.
-                        copy.record_stream(self._stream)
-        return _Copy(layers, None if self._stream is None else self._stream.record_event())
+    def _turn_to(self, block: str, direction: int, *_: object) -> None:
+        if block == self._current:
+            return
+        if block not in self._order:
+            self._place(block)
+        self._current, index = block, self._order.index(block)
+        filled, following = self._fill(index).filled, index + direction
+        if direction > 0 and not torch.is_grad_enabled():  # No backward pass will follow, but another forward one.
+            following %= len(self._order)
+        if 0 <= following < len(self._order) and following % RING != index % RING:
+            self._fill(following)
+        if filled is not None:
+            torch.cuda.current_stream(self._device).wait_event(filled)
+
+    def _parts(self, block: str) -> Iterator[_Held]:
+        return (part for parts in self._held[block].values() for part in parts)
+
+    def _place(self, block: str) -> None:
+        if len(self.ring) < RING:
+            size = max(sum(part.padded for part in self._parts(name)) for name in self._held)
+            self.ring.append(_Buffer(torch.empty(size, dtype=torch.uint8, device=self._device)))
+            if self._stream is not None:  # It may still be being filled when the network is let go.
+                self.ring[-1].memory.record_stream(self._stream)
+        memory, start = self.ring[len(self._order) % RING].memory, 0
+        for layer, parts in self._held[block].items():
+            for part in parts:
+                place = memory[start : start + part.nbytes].view(part.dtype).view(part.shape)
+                self._places[block][layer].append(place.data)
+                start += part.padded
+        self._order.append(block)
+
+    def _fill(self, index: int) -> _Buffer:
+        block, buffer = self._order[index], self.ring[index % RING]
+        if buffer.block != block:
+            if self._stream is not None:  # Work that is queued may still read what the buffer has now.
+                self._stream.wait_stream(torch.cuda.current_stream(self._device))
+            with nullcontext() if self._stream is None else torch.cuda.stream(self._stream):
+                for layer, parts in self._held[block].items():
+                    for part, place in zip(parts, self._places[block][layer], strict=True):
+                        part.copy_to(place)
+            buffer.block, buffer.filled = block, None if self._stream is None else self._stream.record_event()
+        return buffer
 
 
 def _in_host_memory(tensor: torch.Tensor, pinned: bool) -> torch.Tensor:

@@ -68,9 +68,8 @@ class NormalFloat4(Form):
         return codes, state.absmax
 
     def unpack(self, parts: Parts, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-        library, (codes, peaks) = bitsandbytes().functional, parts
-        state = library.QuantState(peaks, shape, blocksize=NF4_BLOCK, quant_type="nf4", dtype=dtype)
-        weight: torch.Tensor = library.dequantize_4bit(codes, state)
+        """By the library's operator, which can be compiled. Packing has imported it."""
+        weight: torch.Tensor = torch.ops.bitsandbytes.dequantize_4bit(*parts, NF4_BLOCK, "nf4", shape, dtype)
         return weight
 
     def bytes_per_value(self, dtype: torch.dtype) -> float:

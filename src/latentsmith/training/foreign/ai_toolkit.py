@@ -156,6 +156,7 @@ def _model(model: Table, train: Table) -> tuple[Arch, dict[str, Any]]:
         "match_target_size": options.switch("match_target_res"),
         "quantize": _quantization(model, "qtype", quantizes, "quantize"),
         "quantize_text": _quantization(model, "qtype_te", model.switch("quantize_te", quantizes), "quantize_text"),
+        "compile": "on" if any([model.switch("compile"), model.switch("block_compile")]) else None,
     }
     offloads = model.switch("layer_offloading", model.switch("auto_memory"))
     for name, part in (("offload", "transformer"), ("offload_text", "text_encoder")):

@@ -57,7 +57,7 @@ MODEL: Unsupported = {
     "all the blocks' linear layers are quantized": _off("quantize_kwargs"),
     "use several processes with --parallel fsdp": _off("split_model_over_gpus")
     | _always("split_model_other_module_param_count_scale"),
-    "the model is not compiled": _off("compile block_compile compile_fullgraph cache_size_limit")
+    "each block is compiled whole, for any size of picture": _always("compile_fullgraph cache_size_limit")
     | {"compile_mode": "default", "compile_dynamic": True},
     "layers are chosen only for a LoRA, in network.network_kwargs": _off("only_if_contains ignore_if_contains"),
 }
