@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -33,7 +34,7 @@ def test_the_readmes_job_in_a_fresh_interpreter_with_no_word_from_any_library(ph
         [sys.executable, "-c", script, json.dumps(commands)], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
-    ours = ("Reading", "Caching", "Encoding", "Memory", "Training", "Sampling")
+    ours = ("Using", "Reading", "Caching", "Encoding", "Memory", "Training", "Sampling")
     assert [line for line in done.stderr.splitlines() if not line.startswith(ours)] == []
     summaries = map(json.loads, done.stdout.splitlines())
     for name, checked, trained, drawn in zip(stock.TRAINABLE, summaries, summaries, summaries, strict=True):
@@ -115,4 +116,4 @@ def test_mistakes_exit_2_before_any_weights_are_loaded(cli, photos, models, load
     monkeypatch.chdir(tmp_path)
     done = cli(*(word.replace("PHOTOS", str(photos)).replace("MODEL", str(models("sd15"))) for word in line.split()))
     assert (done.code, done.out, loads) == (2, "", [])
-    assert done.err.startswith("Error: ") and words in done.err
+    assert re.fullmatch(r"(Using .*\n)?Error: .*\n", done.err) and words in done.err

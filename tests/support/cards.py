@@ -33,7 +33,8 @@ def pretend(monkeypatch, *cards, cuda="13.0", driver="581.29", starts=True):
         major, minor = map(int, capability.split("."))
         return SimpleNamespace(name=name, total_memory=mebibytes << 20, major=major, minor=minor)
 
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name in ("CUDA_VISIBLE_DEVICES", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(subprocess, "run", smi)
     monkeypatch.setattr(torch, "__version__", f"2.13.0+{'cu' + cuda.replace('.', '') if cuda else 'cpu'}")
     monkeypatch.setattr(torch.version, "cuda", cuda)

@@ -14,6 +14,7 @@ from latentsmith.demo import scenes
 from latentsmith.demo.judge import judge
 from latentsmith.demo.sheet import contact_sheet
 from latentsmith.errors import LatentsmithError
+from latentsmith.runtime.devices import gpu_problem
 from latentsmith.runtime.files import PathLike, write_atomically
 
 # A tiny model takes a far higher learning rate than a real one.
@@ -46,9 +47,13 @@ def tour(out: PathLike, command_line: Callable[[Sequence[str]], int]) -> DemoSum
     """`command_line` runs latentsmith's own arguments, and returns the exit code."""
     folder = Path(out).expanduser()
     photos, store, run, site = (folder / name for name in ("cats", "store", "run", "site"))
+    device: list[str] = []
+    if problem := gpu_problem():
+        _say(f"The demo is small enough for the CPU, but a real model is not. {problem}")
+        device = ["--device", "cpu"]
 
     def command(*words: object) -> None:
-        arguments = [str(word) for word in words]
+        arguments = [str(word) for word in words] + device
         print(f"$ latentsmith {shlex.join(arguments)}", flush=True)
         if code := command_line(arguments):
             raise KeyboardInterrupt if code == 130 else LatentsmithError("The demo stopped at the command above.")

@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
+import torch
+
 from latentsmith.errors import LatentsmithError, did_you_mean
 from latentsmith.exporters.destination import check_replaceable
 from latentsmith.exporters.source import open_source
+from latentsmith.runtime.devices import choose_placement, start_on
 from latentsmith.runtime.extras import need
 from latentsmith.runtime.files import PathLike, local_path, writing
 from latentsmith.sampling.request import LoraChoice, Size
@@ -70,5 +73,7 @@ def export(
     if to in COMPILED and not components:
         source.base.check_weights()
     with writing(path):  # From before it looks at what is there.
+        # Whatever is written, PyTorch's side of the comparison runs in float32, and only WebGPU's may use a GPU.
+        start_on(choose_placement(device if to == "webgpu" else "cpu", "float32", torch.float32))
         written: dict[str, Any] = write(source, path, verify=not no_verify, **given)
     return {"to": to, "out": str(path)} | source.description | written

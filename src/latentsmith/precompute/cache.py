@@ -8,7 +8,7 @@ from latentsmith.data.dataset import open_dataset
 from latentsmith.errors import LatentsmithError, UnfinishedError
 from latentsmith.families.registry import open_model
 from latentsmith.precompute.dump import claim_folder, dump, earlier_shards, refuse_variety, room_to_reserve
-from latentsmith.precompute.executors import open_executor
+from latentsmith.precompute.executors import check_executor, open_executor
 from latentsmith.precompute.job import CacheJob, CacheSummary, Subset
 from latentsmith.runtime.files import PathLike
 from latentsmith.runtime.progress import note
@@ -60,6 +60,7 @@ def cache(
     dataset = open_dataset(source, trigger=trigger, resolution=resolution, square=square, **preparation)
     if output_dir is not None:
         refuse_variety(dataset.preparation)
+    check_executor(device, ray)
     family = open_model(model, vae, downloads=cache_dir, text_encoder=text_encoder, model_yaml=model_yaml)
     folder = None if output_dir is None else claim_folder(output_dir)
     subset = Subset.of(dataset, family, DUMP_RESOLUTION if folder else None)

@@ -20,7 +20,7 @@ import torch
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.precompute.scanning import Found, Share, scan
 from latentsmith.precompute.work import Outcome, Task, Work
-from latentsmith.runtime.devices import choose_dtype, explain_out_of_memory
+from latentsmith.runtime.devices import choose_dtype, dtype_name, explain_out_of_memory
 from latentsmith.runtime.progress import note
 from latentsmith.store.entries import content_key
 from latentsmith.store.index import Index
@@ -93,6 +93,7 @@ class RayExecutor:
         self.dtype, self._wanted = choose_dtype(dtype, torch.device(self._device), half_dtype), workers
         if (room := self._pool()[0]) < (workers or 0):
             raise LatentsmithError(f"The Ray cluster has room for {room} workers. Add nodes, or lower --workers.")
+        note(f"Using {self._device} on the Ray cluster in {dtype_name(self.dtype)}.")
 
     def _pool(self) -> tuple[int, int]:
         """How many workers the cluster has room for now, and the CPUs of each."""

@@ -11,7 +11,7 @@ from latentsmith.data.dataset import open_dataset
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import with_references
 from latentsmith.families.registry import open_model
-from latentsmith.precompute.executors import open_executor
+from latentsmith.precompute.executors import check_executor, open_executor
 from latentsmith.precompute.job import CacheJob, Subset
 from latentsmith.precompute.manifest import Manifest, draw_latents, repeated
 from latentsmith.runtime.files import PathLike, absolute
@@ -43,6 +43,7 @@ class CachedDataset(Dataset[dict[str, Any]]):
         **preparation: Any,
     ) -> None:
         dataset = open_dataset(source, trigger=trigger, resolution=resolution, square=square, **preparation)
+        check_executor(device)
         family = open_model(model, vae, text_encoder=text_encoder)
         with (
             open_executor(family.text.half_dtype, device, dtype) as executor,

@@ -15,7 +15,7 @@ from latentsmith.errors import LatentsmithError
 from latentsmith.families.registry import open_text_model
 from latentsmith.precompute import embedding_files
 from latentsmith.precompute.captions import CaptionReader
-from latentsmith.precompute.executors import Executor, open_executor
+from latentsmith.precompute.executors import Executor, check_executor, open_executor
 from latentsmith.precompute.filling import check_arrived, check_room, fill
 from latentsmith.precompute.job import Counts, SkippedFile
 from latentsmith.precompute.scanning import text_key
@@ -77,6 +77,7 @@ def embed(
     """Embed a list of captions, or those of a file or dataset. `out` also gets them, as safetensors or a pickle."""
     path = None if out is None else embedding_files.check_output(out, force)
     distinct, duplicates, skipped = _gather(captions)
+    check_executor(device, ray)
     text = open_text_model(
         model, _parse_layers(layers), pooling, length, text_encoder=text_encoder, model_yaml=model_yaml
     )

@@ -9,7 +9,7 @@ import torch
 from latentsmith.errors import LatentsmithError
 from latentsmith.precompute.scanning import Found, Share, scan
 from latentsmith.precompute.work import Outcome, Task, Work
-from latentsmith.runtime.devices import choose_devices, choose_dtype
+from latentsmith.runtime.devices import announce_devices, check_devices, choose_devices, choose_dtype
 from latentsmith.runtime.extras import install_command
 
 ITEMS_PER_DEVICE = 32  # Fewer than this do not repay loading one more copy of a network.
@@ -46,6 +46,12 @@ class LocalExecutor:
                 encoder.unload()
 
 
+def check_executor(device: str | None, ray: str | None = None) -> None:
+    """Before the model is opened. A Ray job uses none of this process's devices."""
+    if ray is None:
+        check_devices(device)
+
+
 @contextmanager
 def open_executor(
     half_dtype: torch.dtype, device: str | None, dtype: str | None, ray: str | None = None, workers: int | None = None
@@ -54,7 +60,9 @@ def open_executor(
         raise LatentsmithError("--workers takes a number above 0, with --ray. On one machine, use --device.")
     if ray is None:
         devices = choose_devices(device)
-        yield LocalExecutor(devices, choose_dtype(dtype, devices[0], half_dtype))
+        chosen = choose_dtype(dtype, devices[0], half_dtype)
+        announce_devices(devices, chosen)
+        yield LocalExecutor(devices, chosen)
         return
     try:
         from latentsmith.precompute.cluster import connect

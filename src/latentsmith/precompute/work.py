@@ -21,6 +21,7 @@ from latentsmith.families.text import TextModel
 from latentsmith.precompute.encoding import BatchEncoder, Encode, Item, Tensors
 from latentsmith.precompute.scanning import MASK, Picture, picture_digest, slots
 from latentsmith.precompute.tuning import TunedEncoder
+from latentsmith.runtime.cuda_memory import configure_allocator
 from latentsmith.runtime.devices import Placement, dtype_name
 from latentsmith.runtime.threads import WORKERS, fan_out, map_ahead
 from latentsmith.store.shelf import Shelf, Store
@@ -85,6 +86,7 @@ class Work(ABC):
         return self.find_shelf()
 
     def encoder(self, device: torch.device) -> BatchEncoder:
+        configure_allocator(device)
         size = self.batch_size or (self._cpu_batch() if device.type == "cpu" else self._gpu_batch())
         return BatchEncoder(self._load, Placement(device, self.dtype), size)
 

@@ -15,6 +15,7 @@ from latentsmith.preflight.rehearsal import Problems, Rehearsal
 from latentsmith.preflight.sheet import write_sheet
 from latentsmith.preflight.summary import CheckSummary, Needs
 from latentsmith.preflight.survey import Survey
+from latentsmith.runtime.devices import check_devices
 from latentsmith.runtime.files import PathLike, local_path, nearest_folder
 from latentsmith.runtime.runs import RunFolder
 from latentsmith.training.config_files import gather_settings
@@ -56,6 +57,8 @@ def check(
                 check_companions(number, dataset, plan)
         findings, needs = survey.findings(), Needs(download=None, disk=None, memory=None)
         if family:
+            with problems.noted():
+                check_devices(given.device)
             with problems.noted():
                 findings["truncated"] = list(survey.truncated(family.text))
             needs = Rehearsal(survey, family, given, placement, run, problems).needs()

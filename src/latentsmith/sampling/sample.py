@@ -17,7 +17,7 @@ from latentsmith.lora.adapter import Adapter, attach
 from latentsmith.lora.keys import DENOISER
 from latentsmith.lora.spellings import read_lora
 from latentsmith.runtime.attention import attention_for, use_attention
-from latentsmith.runtime.devices import Placement, explain_out_of_memory, release_memory
+from latentsmith.runtime.devices import Placement, check_devices, explain_out_of_memory, release_memory, start_on
 from latentsmith.runtime.files import PathLike, absolute, check_room
 from latentsmith.runtime.progress import note, progress_bar
 from latentsmith.runtime.runs import RunFolder
@@ -73,8 +73,10 @@ def sample(
     """Draw a picture, and write it to `out` if given. `info["settings"]` of the result says how it was made."""
     path = None if out is None else check_output(out)
     wishes, text_wishes = Wishes(quantize, offload, memory, w8a8), Wishes(quantize_text, offload_text, memory)
+    check_devices(device)
     family = open_model(model, vae, text_encoder=text_encoder, model_yaml=model_yaml)
     placement, autoencoder = family.placement(device, dtype), family.autoencoder.tiled(vae_tile)
+    start_on(placement)
     wishes.check(placement.device)
     compiling = choose_compiling(compile, placement, repays=False)
     if compiling.obstacle:

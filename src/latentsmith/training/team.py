@@ -12,7 +12,7 @@ import torch
 from torch import distributed
 
 from latentsmith.errors import LatentsmithError
-from latentsmith.runtime.devices import choose_placement
+from latentsmith.runtime.devices import check_devices, choose_placement
 from latentsmith.runtime.progress import silenced
 from latentsmith.runtime.sharding import gathered, is_sharded
 from latentsmith.runtime.tensor_files import Lazy
@@ -89,6 +89,7 @@ def _attempt(work: Callable[[], Any]) -> tuple[Any, LatentsmithError | None]:
 @contextmanager
 def join_team(device_name: str | None) -> Iterator[Team]:
     """torchrun and `accelerate launch` describe the team in the environment."""
+    check_devices(device_name)
     device, size = choose_placement(device_name, None, torch.float32).device, int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
         yield Team(device)

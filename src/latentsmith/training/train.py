@@ -11,7 +11,7 @@ from latentsmith.families.registry import open_model
 from latentsmith.precompute.captions import Captions, LiveCaptions
 from latentsmith.precompute.job import CacheSummary
 from latentsmith.reports.run import RunReport
-from latentsmith.runtime.devices import Placement, explain_out_of_memory, is_out_of_memory, release_memory
+from latentsmith.runtime.devices import Placement, explain_out_of_memory, is_out_of_memory, release_memory, start_on
 from latentsmith.runtime.files import PathLike, local_path
 from latentsmith.runtime.progress import note
 from latentsmith.runtime.runs import RunFolder
@@ -70,6 +70,7 @@ def train(
     with join_team(given.device) as team, ExitStack() as held:
         family = open_model(given.model, given.vae, text_encoder=given.text_encoder or (), model_yaml=given.model_yaml)
         placement = family.placement(str(team.device), given.dtype or resuming.recorded_dtype(folder))
+        start_on(placement)
         resolved = resolve(given, family, placement, team)
         team.lead(lambda: held.enter_context(resuming.claim(folder)))
         with explain_out_of_memory("training", OUT_OF_MEMORY):
