@@ -7,6 +7,7 @@ from latentsmith.errors import LatentsmithError
 
 if TYPE_CHECKING:
     from latentsmith.data.dataset import open_dataset
+    from latentsmith.diagnostics.doctor import doctor
     from latentsmith.exporters.coreml.compiling import compile
     from latentsmith.exporters.export import export
     from latentsmith.exporters.sample import sample
@@ -25,6 +26,7 @@ __all__ = [
     "cache",
     "check",
     "compile",
+    "doctor",
     "embed",
     "export",
     "open_dataset",
@@ -39,6 +41,7 @@ _HOMES = {
     "cache": "precompute.cache",
     "check": "preflight.check",
     "compile": "exporters.coreml.compiling",
+    "doctor": "diagnostics.doctor",
     "embed": "precompute.embed",
     "export": "exporters.export",
     "read_embeddings": "precompute.embedding_files",

@@ -9,7 +9,7 @@ from cyclopts import App, CycloptsError, Parameter
 from pydantic import ValidationError
 
 from latentsmith import __version__
-from latentsmith.cli import caching, checking, commands, exporting, running, store
+from latentsmith.cli import caching, checking, commands, diagnosing, exporting, running, store
 from latentsmith.data.preparation import complaint
 from latentsmith.errors import LatentsmithError
 from latentsmith.runtime.extras import hide_bitsandbytes
@@ -38,6 +38,7 @@ def build_app() -> App:
         running.verify,
         running.serve,
         commands.demo,
+        diagnosing.doctor,
     ]
     for place, command in enumerate(jobs):
         app.command(command, sort_key=place)

@@ -1,7 +1,7 @@
 """What a family describes. It holds no weights, and loads its text side, VAE and denoiser separately."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -51,6 +51,7 @@ class Release(NamedTuple):
     scheduler: Config
     vae: Config
     caveat: str = ""  # What to tell whoever opens such a file.
+    parts: Mapping[str, Config] = {}  # The sizes of its VAE and text encoders, by folder.
 
 
 Layout = dict[str, tuple[str, Scheme]]  # The prefix and the names that a single file gives each part, by its folder.
@@ -111,6 +112,7 @@ class Family(ABC):
     denoiser_class: ClassVar[type[Denoiser]]
     denoiser_folder: ClassVar[str]
     releases: ClassVar[tuple[Release, ...]]
+    miniature: ClassVar[Release | None] = None  # Of a size that runs in a moment, for `doctor` to check a device with.
     scheme: ClassVar[Scheme]  # Of the denoiser, in single files and in LoRAs.
     spellings: ClassVar[Spellings]
     lora_tags: ClassVar[dict[str, str]]  # The metadata that kohya's trainers would give its LoRAs.

@@ -10,7 +10,7 @@ from torch.nn import functional
 from latentsmith.diffusion.flow import Flow
 from latentsmith.encoders.base import Conditioning
 from latentsmith.encoders.clip import ClipReading
-from latentsmith.families import bfl, ldm
+from latentsmith.families import bfl, ldm, part_sizes
 from latentsmith.families.autoencoder import Autoencoder
 from latentsmith.families.base import Configs, Denoiser, Family, Layout, Release, Spec, pipeline_index
 from latentsmith.families.encoder_files import CLIP, T5
@@ -34,6 +34,11 @@ INDEX = pipeline_index(
 )
 TRANSFORMER = {"_class_name": "FluxTransformer2DModel", "in_channels": 64}  # The class's other defaults are FLUX.1's.
 VAE = {"scaling_factor": 0.3611, "shift_factor": 0.1159, "sample_size": 1024}
+SIZES = {
+    "text_encoder": part_sizes.CLIP_L,
+    "text_encoder_2": part_sizes.T5_XXL,
+    "vae": part_sizes.vae("AutoencoderKL", 16) | {"use_quant_conv": False, "use_post_quant_conv": False},
+}
 COMFY_ENCODERS = {
     "text_encoder": "text_encoders.clip_l.transformer.",
     "text_encoder_2": "text_encoders.t5xxl.transformer.",
@@ -98,8 +103,8 @@ class Flux1(Family):
     denoiser_class = Flux1Denoiser
     denoiser_folder, scheme, spellings = "transformer", bfl.FLUX1, SPELLINGS
     releases = (
-        Release("flux1-dev", TRANSFORMER | {"guidance_embeds": True}, INDEX, bfl.SHIFTED_SCHEDULE, VAE),
-        Release("flux1-schnell", TRANSFORMER, INDEX, bfl.PLAIN_SCHEDULE, VAE),
+        Release("flux1-dev", TRANSFORMER | {"guidance_embeds": True}, INDEX, bfl.SHIFTED_SCHEDULE, VAE, parts=SIZES),
+        Release("flux1-schnell", TRANSFORMER, INDEX, bfl.PLAIN_SCHEDULE, VAE, parts=SIZES),
     )
     lora_tags: ClassVar = {
         "ss_network_module": "networks.lora_flux",

@@ -14,6 +14,7 @@ from latentsmith.families import bfl
 from latentsmith.families.autoencoder import Autoencoder
 from latentsmith.families.base import Configs, Denoiser, Family, Layout, Release, Spec, pipeline_index
 from latentsmith.families.flux_layers import use_lean_flux2_blocks
+from latentsmith.families.part_sizes import MISTRAL_SMALL, qwen3, vae
 from latentsmith.families.text import LanguageTower, TextModel
 from latentsmith.lora.keys import DENOISER, Spelling, Spellings
 from latentsmith.weights.single_file import Config
@@ -58,16 +59,25 @@ DEV_INDEX = pipeline_index(
 DISTILLED = "has the shapes of base and distilled klein alike. If it is distilled, sample with --steps 4 --guidance 1."
 
 
-def _release(alias: str, index: Config, heads: int, double: int, single: int, text: int) -> Release:
+def _release(alias: str, index: Config, heads: int, double: int, single: int, text: Config) -> Release:
     sizes = {
         "num_attention_heads": heads,
         "num_layers": double,
         "num_single_layers": single,
-        "joint_attention_dim": text,
+        "joint_attention_dim": 3 * text.get("text_config", text)["hidden_size"],
     }
     is_dev = index is DEV_INDEX
     kind = {"_class_name": "Flux2Transformer2DModel", "in_channels": 128, "guidance_embeds": is_dev}
-    return Release(alias, kind | sizes, index, bfl.SHIFTED_SCHEDULE, {"sample_size": 1024}, "" if is_dev else DISTILLED)
+    caveat, parts = "" if is_dev else DISTILLED, {"text_encoder": text, "vae": vae(PARTS["vae"], 32)}
+    return Release(alias, kind | sizes, index, bfl.SHIFTED_SCHEDULE, {"sample_size": 1024}, caveat, parts)
+
+
+def _tiny_klein() -> Release:
+    """Its heads have the released width, and so get the same attention kernels. Its text encoder has the depth."""
+    text = qwen3(32, 64, is_tied=True) | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
+    release = _release("tiny klein", KLEIN_INDEX, heads=2, double=1, single=2, text=text | {"vocab_size": 256})
+    narrow = vae(PARTS["vae"], 32, (16, 16, 32, 64)) | {"layers_per_block": 1, "norm_num_groups": 8}
+    return release._replace(vae={"sample_size": 64}, parts={**release.parts, "vae": narrow})
 
 
 def empirical_mu(tokens: int, steps: int) -> float:
@@ -155,9 +165,10 @@ class Flux2Klein(Flux2):
     }
     language_model, reading = "qwen3", KLEIN_READING
     releases = (
-        _release("klein-4b", KLEIN_INDEX, heads=24, double=5, single=20, text=7680),
-        _release("klein-9b", KLEIN_INDEX, heads=32, double=8, single=24, text=12288),
+        _release("klein-4b", KLEIN_INDEX, heads=24, double=5, single=20, text=qwen3(2560, 9728, is_tied=True)),
+        _release("klein-9b", KLEIN_INDEX, heads=32, double=8, single=24, text=qwen3(4096, 12288, is_tied=False)),
     )
+    miniature = _tiny_klein()
 
     def _spec(self) -> Spec:
         if not self.pipeline_config.get("is_distilled"):
@@ -170,7 +181,7 @@ class Flux2Dev(Flux2):
     name = "flux2-dev"
     aliases: ClassVar = {"flux2-dev": "black-forest-labs/FLUX.2-dev"}
     language_model, reading = "mistral3", DEV_READING
-    releases = (_release("flux2-dev", DEV_INDEX, heads=48, double=8, single=48, text=15360),)
+    releases = (_release("flux2-dev", DEV_INDEX, heads=48, double=8, single=48, text=MISTRAL_SMALL),)
 
     def _spec(self) -> Spec:
         return Spec(self.native_resolution, steps=50, guidance=4.0, guided="as input")

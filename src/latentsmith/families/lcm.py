@@ -8,7 +8,16 @@ import torch
 from latentsmith.encoders.clip import ClipReading
 from latentsmith.families.base import Configs, Release, Spec, pipeline_index
 from latentsmith.families.text import ClipTower, TextModel
-from latentsmith.families.unet import NO_CHECKER, SD15_TEXT, SD15_UNET, SD15_VAE, UNET_PARTS, UNetFamily, unet_inputs
+from latentsmith.families.unet import (
+    NO_CHECKER,
+    SD15_SIZES,
+    SD15_TEXT,
+    SD15_UNET,
+    SD15_VAE,
+    UNET_PARTS,
+    UNetFamily,
+    unet_inputs,
+)
 
 INDEX = pipeline_index(
     "LatentConsistencyModelPipeline", diffusers=UNET_PARTS | {"scheduler": "LCMScheduler"}, transformers=SD15_TEXT
@@ -21,7 +30,7 @@ SCHEDULE |= {"clip_sample": False, "set_alpha_to_one": True, "steps_offset": 1, 
 class LatentConsistency(UNetFamily):
     name = "lcm"
     aliases: ClassVar = {"lcm": "SimianLuo/LCM_Dreamshaper_v7"}
-    releases = (Release("lcm", UNET, INDEX | NO_CHECKER, SCHEDULE, SD15_VAE),)
+    releases = (Release("lcm", UNET, INDEX | NO_CHECKER, SCHEDULE, SD15_VAE, parts=SD15_SIZES),)
 
     @classmethod
     def recognises(cls, configs: Configs) -> bool:

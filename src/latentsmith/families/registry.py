@@ -26,6 +26,7 @@ FAMILIES: tuple[type[Family], ...] = (
     LatentConsistency,
 )
 ALIASES = {alias: target for family in FAMILIES for alias, target in family.aliases.items()} | lone_encoders.ALIASES
+USUAL_MODEL = "klein-4b"  # What `doctor` plans for and times, unless it is given another.
 NETWORK_FOLDERS = ("unet", "transformer", "text_encoder", "text_encoder_2")
 
 

@@ -12,6 +12,7 @@ from latentsmith.families.base import Configs, Release, Spec, pipeline_index
 from latentsmith.families.text import ClipTower, TextModel
 from latentsmith.families.unet import (
     NO_CHECKER,
+    SD15_SIZES,
     SD15_TEXT,
     SD15_UNET,
     SD15_VAE,
@@ -24,6 +25,7 @@ from latentsmith.families.unet import (
 INDEX = pipeline_index(
     "StableDiffusionPipeline", diffusers=UNET_PARTS | {"scheduler": "PNDMScheduler"}, transformers=SD15_TEXT
 )
+SCHEDULE = SD_SCHEDULE | {"_class_name": "PNDMScheduler"}
 
 
 class StableDiffusion(UNetFamily):
@@ -32,9 +34,7 @@ class StableDiffusion(UNetFamily):
         "sd15": "stable-diffusion-v1-5/stable-diffusion-v1-5",
         "starter": str(Path(__file__).parents[1] / "starter"),
     }
-    releases = (
-        Release("sd15", SD15_UNET, INDEX | NO_CHECKER, SD_SCHEDULE | {"_class_name": "PNDMScheduler"}, SD15_VAE),
-    )
+    releases = (Release("sd15", SD15_UNET, INDEX | NO_CHECKER, SCHEDULE, SD15_VAE, parts=SD15_SIZES),)
 
     @classmethod
     def recognises(cls, configs: Configs) -> bool:

@@ -9,6 +9,7 @@ from latentsmith.encoders.base import Conditioning
 from latentsmith.encoders.clip import ClipReading
 from latentsmith.families.base import Configs, Layout, Origin, Release, Spec, has_part, pipeline_index
 from latentsmith.families.encoder_files import CLIP, OPEN_CLIP
+from latentsmith.families.part_sizes import CLIP_G, CLIP_L, SD_VAE
 from latentsmith.families.text import ClipTower, TextModel
 from latentsmith.families.unet import SD15_TEXT, SD_SCHEDULE, UNET_PARTS, UNetFamily, unet_inputs
 from latentsmith.lora.keys import DENOISER, Spelling, Spellings
@@ -31,6 +32,7 @@ BASE = Release(
     pipeline_index("StableDiffusionXLPipeline", diffusers=PARTS, transformers=SD15_TEXT | BIG_G),
     SCHEDULE,
     VAE,
+    parts={"text_encoder": CLIP_L, "text_encoder_2": CLIP_G, "vae": SD_VAE},
 )
 REFINER = Release(
     "sdxl-refiner",
@@ -47,6 +49,7 @@ REFINER = Release(
     | {"requires_aesthetics_score": True, "force_zeros_for_empty_prompt": False},
     SCHEDULE,
     VAE,
+    parts={"text_encoder_2": CLIP_G, "vae": SD_VAE},
 )
 PREFIXES = {DENOISER: "lora_unet.", "text_encoder": "lora_te1.text_model.", "text_encoder_2": "lora_te2.text_model."}
 KOHYA = Spelling(PREFIXES, "kohya", is_foreign=True)

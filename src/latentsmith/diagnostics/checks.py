@@ -1,0 +1,163 @@
+"""Running each stage on a tiny model, and comparing it with plain diffusers and peft in float32 on the CPU."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from latentsmith.diagnostics.caching import cache_job, caption_of, plain_pictures, write_photos
+from latentsmith.diagnostics.random_models import write_weights
+from latentsmith.diagnostics.steps import EAGER, Lesson, Mode, OurStep, PlainStep, first_update, require
+from latentsmith.diagnostics.subjects import Subject
+from latentsmith.errors import LatentsmithError
+from latentsmith.precompute.executors import LocalExecutor
+from latentsmith.runtime.quiet import quietly
+from latentsmith.sampling.sample import sample
+
+Tensors = Mapping[str, torch.Tensor]
+PICTURES, PROMPT, SAMPLING_STEPS, GUIDANCE = 3, "a red house in the meadow at noon", 4, 2.0
+# The relative error that is allowed for the dtype, plus that for each thing that rounds further. docs/doctor.md has
+# what was measured. In float32, an NVIDIA card rounds the inputs of convolutions as float16 would.
+DTYPE_LIMITS = {torch.float32: 2e-3, torch.float16: 0.02, torch.bfloat16: 0.08}
+WEIGHT_LIMITS = {"none": 0.0, "int8": 0.05, "fp8": 0.15, "nf4": 0.4}
+ACTIVATION_LIMITS = {"int8": 0.05, "fp8": 0.15}
+
+
+class Difference(NamedTuple):
+    """The largest relative error, of what it is, and the most that rounding could explain."""
+
+    error: float
+    of: str
+    limit: float
+
+
+def _largest(errors: Mapping[str, float], subject: Subject, mode: Mode = EAGER) -> Difference:
+    _, placement = subject.open()
+    dtype = torch.float16 if (placement.device.type, placement.dtype) == ("cuda", torch.float32) else placement.dtype
+    limit = DTYPE_LIMITS[dtype] + WEIGHT_LIMITS[mode["quantize"]]
+    limit += 0 if mode["w8a8"] == "off" else ACTIVATION_LIMITS[mode["quantize"]]
+    if lost := [name for name, error in errors.items() if not np.isfinite(error)]:
+        raise LatentsmithError(f"The error in the {lost[0]} is not finite.")
+    return Difference(*max((error, name) for name, error in errors.items()), limit)
+
+
+def _error(ours: Tensors, theirs: Tensors) -> float:
+    """Of the worst tensor, so that one wrong layer shows. A small one, mostly rounding, is judged by the mean size."""
+    sizes = torch.stack([each.norm() for each in theirs.values()])
+    errors = torch.stack([(ours[name].float() - each).norm() for name, each in theirs.items()])
+    return (errors / sizes.clamp(min=sizes.mean())).max().item()
+
+
+def check_cache(subject: Subject, scratch: Path) -> Difference:
+    """What is read back from the store, against pictures and captions that were encoded one at a time."""
+    (family, placement), (_, cpu), side = subject.open(), subject.on_cpu().open(), subject.resolution
+    photos = write_photos(Path(mkdtemp(dir=scratch)) / "photos", PICTURES, (side, side))
+    with cache_job(family, LocalExecutor([placement.device], placement.dtype), photos[0].parent, side) as job:
+        if skipped := job.run()["skipped"]:
+            raise LatentsmithError(f"The picture {skipped[0]['name']} {skipped[0]['reason']}.")
+        manifest, shelf, reader = job.manifest(), job.latents.shelf, job.caption_reader()
+    rows = [manifest[index] for index in range(len(manifest))]
+    latents = {row.name: shelf.read(row.views[0].latents)["mean"] for row in rows}
+    text = {row.name: reader.conditioning(row.captions[0])["hidden"] for row in rows}
+    encode, encoder = plain_pictures(family, cpu, side), family.text.load(cpu)
+    errors = {
+        "latents": _error(latents, {photo.name: encode(photo) for photo in photos}),
+        "text": _error(text, {photo.name: encoder.encode([caption_of(photo)])["hidden"][0] for photo in photos}),
+    }
+    return _largest(errors, subject)
+
+
+def check_step(mode: Mode, subject: Subject, scratch: Path) -> Difference:
+    """AdamW's first update has only the gradient's signs, so it is compared with the CPU's from the same gradient."""
+    family, placement = subject.open()
+    require(mode, placement)
+    lesson = Lesson.of(family, placement, subject.resolution, {**mode, "gradient_checkpointing": True})
+    step, (their_loss, their_gradients) = OurStep(lesson, lesson.plan()), _plain_step(subject.on_cpu())
+    before = _copied(step.parameters)
+    loss, gradients = _gradients(step)
+    expected = _copied(before)
+    for name, weight in expected.items():
+        weight.grad = gradients[name]
+    assert lesson.settings.lr is not None
+    torch.optim.AdamW(expected.values(), lesson.settings.lr, weight_decay=lesson.settings.weight_decay).step()
+    updates = [{name: after[name] - before[name] for name in before} for after in (_copied(step.parameters), expected)]
+    errors = {"loss": abs(loss / their_loss - 1), "gradient": _error(gradients, their_gradients)}
+    return _largest(errors | {"update": _error(*updates)}, subject, mode)
+
+
+def _copied(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+
+
+def _gradients(step: OurStep | PlainStep) -> tuple[float, Tensors]:
+    """With the loss. They are as the optimizer gets them, with their size from before they were clipped."""
+    seen: dict[str, torch.Tensor] = {}
+    with register_optimizer_step_pre_hook(
+        lambda *_: seen.update(_copied({name: each.grad for name, each in step.parameters.items()}))
+    ):
+        return first_update(step).loss, seen
+
+
+@cache
+def _plain_step(subject: Subject) -> tuple[float, Tensors]:
+    return _gradients(PlainStep(Lesson.of(*subject.open(), subject.resolution, UNCLIPPED)))
+
+
+def check_sampling(subject: Subject, scratch: Path) -> Difference:
+    """Against the stock pipeline's picture from the same seed, as a share of how much that picture varies."""
+    side = subject.resolution
+    ours = sample(
+        subject.folder,
+        PROMPT,
+        size=side,
+        steps=SAMPLING_STEPS,
+        guidance=GUIDANCE,
+        device=subject.device,
+        dtype=subject.dtype,
+    )
+    with quietly():
+        import diffusers
+
+        pipeline = diffusers.DiffusionPipeline.from_pretrained(subject.folder, dtype=torch.float32)
+        pipeline.set_progress_bar_config(disable=True)
+        options = {"num_inference_steps": SAMPLING_STEPS, "guidance_scale": GUIDANCE, "width": side, "height": side}
+        [theirs] = pipeline(prompt=PROMPT, generator=torch.Generator().manual_seed(0), **options).images
+    first, second = (np.asarray(picture, dtype=float) for picture in (ours, theirs))
+    return _largest({"picture": float(np.sqrt(np.mean((first - second) ** 2)) / second.std())}, subject)
+
+
+UNCLIPPED: Mode = {**EAGER, "max_grad_norm": 1e30}  # Clipping would hide a gradient of the wrong size.
+STEPS: dict[str, Mode] = {
+    "eager": {},
+    "int8": {"quantize": "int8"},
+    "fp8": {"quantize": "fp8"},
+    "nf4": {"quantize": "nf4"},
+    "int8-w8a8-forward": {"quantize": "int8", "w8a8": "forward"},
+    "int8-w8a8-both": {"quantize": "int8", "w8a8": "both"},
+    "fp8-w8a8-forward": {"quantize": "fp8", "w8a8": "forward"},
+    "offloaded": {"offload": 1.0},
+    "compiled": {"compile": "on"},
+    "compiled-w8a8": {"compile": "on", "quantize": "int8", "w8a8": "forward"},
+}
+CHECKS: dict[str, Callable[[Subject, Path], Difference]] = {
+    "cache": check_cache,
+    "sampling": check_sampling,
+    **{name: partial(check_step, {**UNCLIPPED, **mode}) for name, mode in STEPS.items()},
+}
+
+
+def run_check(name: str, subject: Subject, scratch: Path) -> Difference:
+    if subject.folder.is_relative_to(scratch) and not any(subject.folder.glob("*/*.safetensors")):
+        write_weights(subject.folder)
+    return CHECKS[name](subject, scratch)
+
+
+def pairings(subjects: list[Subject]) -> Iterator[tuple[str, Subject]]:
+    """Compiling takes most of the time, and a UNet has blocks of several widths. So only the last model is compiled."""
+    for name in CHECKS:
+        yield from ((name, each) for each in (subjects[-1:] if "compile" in STEPS.get(name, ()) else subjects))

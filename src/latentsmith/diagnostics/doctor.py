@@ -1,0 +1,165 @@
+"""`doctor`: describe the machine, and then check it or time it."""
+
+import math
+import time
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+import latentsmith
+from latentsmith.diagnostics.checks import CHECKS, pairings, run_check
+from latentsmith.diagnostics.privacy import anonymous
+from latentsmith.diagnostics.speed import ROWS
+from latentsmith.diagnostics.steps import Lesson
+from latentsmith.diagnostics.subjects import Subject, find_subject, tiny_subjects
+from latentsmith.diagnostics.summary import PLAIN, PLAIN_COMPILED, Check, Choice, DoctorSummary, Measures, Timing
+from latentsmith.diagnostics.worker import Outcome, Worker
+from latentsmith.errors import LatentsmithError, did_you_mean
+from latentsmith.families.registry import USUAL_MODEL, open_model
+from latentsmith.runtime.devices import choose_dtype, choose_placement, dtype_name
+from latentsmith.runtime.files import PathLike
+from latentsmith.runtime.hardware import describe_machine
+from latentsmith.runtime.progress import note
+
+LIBRARIES = ("diffusers", "transformers", "peft")
+MOST_MINUTES = 10_000
+ROW_SHARE = 1 / 3  # Of all the time, so that a row that hangs leaves some for the others.
+SHORTEST_ROW = 3  # Seconds. With fewer left, none is begun.
+# How far the first step's loss and gradient norm may be from the plain step's. This finds only gross faults: the
+# checks are the finer test.
+AGREEMENT = {"loss": 0.05, "grad_norm": 0.25}
+
+
+def doctor(
+    *,
+    speed: bool = False,
+    model: PathLike = USUAL_MODEL,
+    resolution: int | None = None,
+    only: Sequence[str] = (),
+    gradient_checkpointing: bool = True,
+    minutes: float = 8,
+    device: str | None = None,
+    dtype: str | None = None,
+) -> DoctorSummary:
+    """Check that this machine computes correctly, or with `speed`, time `model` on it. Nothing is downloaded.
+
+    What went wrong is listed in `failures`, and is not raised.
+    """
+    started = time.monotonic()
+    names = _chosen_names([only] if isinstance(only, str) else only, ROWS if speed else CHECKS)
+    if not 0 < minutes <= MOST_MINUTES:
+        raise LatentsmithError(f"--minutes takes a number above 0, up to {MOST_MINUTES}, not {minutes}.")
+    if not (speed or gradient_checkpointing):
+        raise LatentsmithError("--no-gradient-checkpointing is for --speed. The checks always checkpoint.")
+    machine = describe_machine()
+    is_stranded = bool(machine["problem"]) and str(device or "cuda").startswith("cuda")
+    chosen = choose_placement("cpu" if is_stranded else device, None, torch.float32).device
+    place = f"cuda:{chosen.index or 0}" if chosen.type == "cuda" else chosen.type
+    gpus = [each["id"] for each in machine["devices"] if each["usable"] and each["id"] != "cpu" and not device]
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder, closing(Worker(Path(folder))) as worker:
+        visit = _Visit(worker, Path(folder), started + 60 * minutes, 60 * minutes * ROW_SHARE)
+        subject = find_subject(model, visit.scratch, resolution, place, dtype)
+        precision = dtype_name(choose_dtype(dtype, chosen, open_model(subject.folder).text.half_dtype))
+        note(f"{'Timing' if speed else 'Checking'} {place}, for {minutes:g} minutes at most.")
+        choices = [visit.choose(replace(subject, device=each)) for each in dict.fromkeys([place, *gpus])]
+        checks = [] if speed else list(visit.check(tiny_subjects(visit.scratch, place, dtype), names))
+        timings = visit.time(subject, names, gradient_checkpointing) if speed and not is_stranded else []
+    failures = ["torch cannot use the NVIDIA card"] * is_stranded
+    failures += [f"planning for {each['name']}" for each in choices if each["status"] == "failed"]
+    failures += [f"{each['name']} on {each['model']}" for each in checks if each["status"] not in ("passed", "skipped")]
+    failures += [each["name"] for each in timings if each["status"] == "failed"]
+    if timings and not any("seconds" in each or each["status"] == "failed" for each in timings):
+        failures.append("nothing could be timed")
+    return DoctorSummary(
+        versions={"latentsmith": latentsmith.__version__} | {name: metadata.version(name) for name in LIBRARIES},
+        machine=machine,
+        device=place,
+        model=anonymous(subject.name),
+        resolution=subject.resolution,
+        dtype=precision,
+        gradient_checkpointing=gradient_checkpointing,
+        choices=choices,
+        checks=checks,
+        timings=timings,
+        failures=failures,
+        seconds=round(time.monotonic() - started, 1),
+    )
+
+
+def _chosen_names(only: Sequence[str], known: Collection[str]) -> list[str]:
+    for name in only:
+        if name not in known:
+            raise LatentsmithError(f"--only knows no {name!r}.{did_you_mean(name, known)} Use {', '.join(known)}.")
+    return [name for name in known if name in only or not only]
+
+
+def _plan(subject: Subject) -> dict[str, Any]:
+    lesson = Lesson.of(*subject.open(), subject.resolution, {})
+    plan = lesson.plan()
+    return plan.summary() | {"dtype": dtype_name(lesson.placement.dtype), "room_bytes": round(plan.room)}
+
+
+class _Visit:
+    """Gives each job to the worker, within what is left of the time, and says how it went."""
+
+    def __init__(self, worker: Worker, scratch: Path, deadline: float, longest: float) -> None:
+        self._worker, self.scratch, self._deadline, self._longest = worker, scratch, deadline, longest
+
+    def _run(self, job: "partial[Any]") -> Outcome[Any]:
+        if (left := self._deadline - time.monotonic()) < SHORTEST_ROW:
+            return Outcome(None, "out of time", "It was not begun. Raise --minutes, or choose it with --only.")
+        return self._worker.run(job, min(left, self._longest))
+
+    def choose(self, subject: Subject) -> Choice:
+        plan, status, detail = self._run(partial(_plan, subject))
+        return Choice(name=subject.device, status=status, detail=detail, plan=plan)
+
+    def check(self, subjects: list[Subject], names: Collection[str]) -> Iterator[Check]:
+        for name, subject in pairings(subjects):
+            if name not in names:
+                continue
+            started = time.monotonic()
+            found, status, detail = self._run(partial(run_check, name, subject, self.scratch))
+            error, of, limit = found or (None, "", None)
+            if found and found.error > found.limit:
+                status, detail = "failed", f"The error in the {of} is more than rounding explains."
+            seconds = round(time.monotonic() - started, 1)
+            note(f"{name} on {subject.name}: {status} {detail}".rstrip())
+            yield Check(
+                name=name, model=subject.name, status=status, detail=detail, error=error, limit=limit, seconds=seconds
+            )
+
+    def time(self, subject: Subject, names: Collection[str], checkpointing: bool) -> list[Timing]:
+        rows: dict[str, Timing] = {}
+        for name in ROWS:
+            if name in names or any(ROWS[each].against == name for each in names):
+                found, status, detail = self._run(partial(ROWS[name].job, subject, self.scratch, checkpointing))
+                rows[name] = Timing(name=name, status=status, detail=detail, **found or Measures())
+                note(f"{name}: {found['seconds']:.3g} s each" if found else f"{name}: {status}. {detail}")
+        for name, row in rows.items():
+            if "seconds" in row and (against := ROWS[name].against):
+                _compare(row, rows[against], rows.get(PLAIN_COMPILED) if against == PLAIN else None)
+        first = [name for name in (PLAIN, PLAIN_COMPILED) if name in rows]
+        return [rows[name] for name in dict.fromkeys([*first, *sorted(rows, key=lambda n: ROWS[n].against != PLAIN)])]
+
+
+def _compare(row: Timing, plain: Timing, compiled: Timing | None) -> None:
+    """A step that computes something else has no ratio."""
+    ours: dict[str, Any] = dict(row)
+    theirs: dict[str, Any] = dict(plain)
+    for key, share in AGREEMENT.items():
+        if key in theirs and not math.isclose(ours[key], theirs[key], rel_tol=share):
+            row["status"] = "failed"
+            row["detail"] = f"Its first {key} is {ours[key]:.4g}, and the plain step's is {theirs[key]:.4g}."
+            return
+    if "seconds" in plain:
+        row["ratio"] = plain["seconds"] / row["seconds"]
+    if compiled and compiled is not row and "seconds" in compiled and compiled["status"] == "passed":
+        row["compiled_ratio"] = compiled["seconds"] / row["seconds"]

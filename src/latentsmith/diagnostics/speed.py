@@ -1,0 +1,133 @@
+"""Timing a model's LoRA steps and its caching, ours in each mode and plain diffusers'."""
+
+import statistics
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import NamedTuple
+
+import torch
+from rich.filesize import decimal
+
+from latentsmith.diagnostics import caching
+from latentsmith.diagnostics.meters import PeakMemory, timed
+from latentsmith.diagnostics.steps import EAGER, Lesson, Mode, OurStep, PlainStep, first_update, require
+from latentsmith.diagnostics.subjects import Subject
+from latentsmith.diagnostics.summary import PLAIN, PLAIN_COMPILED, Measures
+from latentsmith.diagnostics.worker import NotRunError
+from latentsmith.errors import LatentsmithError
+from latentsmith.runtime.devices import Placement
+from latentsmith.runtime.kernels import why_no_compile
+from latentsmith.weights.fitting import measure_room
+from latentsmith.weights.loading import stock_outline
+
+FEWEST_STEPS, MOST_STEPS, STEPS_SECONDS = 3, 20, 3.0
+GPU_ITEMS, CPU_ITEMS = 32, 4  # Pictures or captions. A GPU needs enough to fill its batches.
+# These are compiled wherever that works, as a long run would be, and offloaded only if memory requires it.
+AS_FITS: dict[str, object] = {"compile": None, "offload": None}
+Job = Callable[[Subject, Path, bool], Measures]
+
+
+def _require_room(needed: float, placement: Placement) -> None:
+    """A card that runs out raises an error. A CPU or a Mac would swap, or end some other program."""
+    if placement.device.type != "cuda" and needed > (room := measure_room(placement.device).device):
+        sizes = f"{decimal(round(needed))} or more, of {decimal(round(room))}"
+        raise NotRunError("out of memory", f"It was not tried, since it needs {sizes}.")
+
+
+def time_steps(mode: Mode, is_plain: bool, subject: Subject, scratch: Path, checkpointing: bool) -> Measures:
+    """With no `mode`, everything is left to `train`."""
+    family, placement = subject.open()
+    device = placement.device
+    if mode:
+        mode = {**EAGER, "gradient_checkpointing": checkpointing, **mode}
+        mode["compile"] = mode["compile"] or ("off" if why_no_compile(device, placement.dtype) else "on")
+    require(mode, placement)
+    lesson = Lesson.of(family, placement, subject.resolution, mode)
+    plan = lesson.plan()
+    _require_room(plan.needed, placement)
+    with PeakMemory(device) as peak:
+        step = PlainStep(lesson) if is_plain else OurStep(lesson, plan)
+        first, start_seconds = timed(partial(first_update, step), device)
+        step()  # The first with the optimizer's state, and in which offloading knows the order of the blocks.
+        start_bytes, seconds = peak.take(), list[float]()
+        while len(seconds) < FEWEST_STEPS or (sum(seconds) < STEPS_SECONDS and len(seconds) < MOST_STEPS):
+            seconds.append(timed(step, device)[1])
+        steady_bytes = peak.take()
+    measures = Measures(seconds=statistics.median(seconds), all_seconds=seconds, start_seconds=start_seconds)
+    measures |= Measures(peak_bytes=max(start_bytes, steady_bytes), steady_bytes=steady_bytes, **first._asdict())  # type: ignore[typeddict-item]
+    return measures if is_plain else measures | Measures(plan=plan.summary())
+
+
+def _photos(scratch: Path, placement: Placement, size: tuple[int, int], spare: int = 0) -> list[Path]:
+    count = (CPU_ITEMS if placement.device.type == "cpu" else GPU_ITEMS) - spare
+    return caching.write_photos(Path(mkdtemp(dir=scratch)) / "photos", count, size)
+
+
+def time_our_cache(kind: str, subject: Subject, scratch: Path, checkpointing: bool) -> Measures:
+    """A job encodes the empty caption too. For captions, its pictures are as small as can be."""
+    family, placement = subject.open()
+    is_text, executor = kind == "text", caching.TimingExecutor(placement, kind)
+    side = 4 * family.size_multiple if is_text else subject.resolution
+    photos = _photos(scratch, placement, (side, side) if is_text else caching.PHONE, spare=is_text)
+    with (
+        PeakMemory(placement.device) as peak,
+        caching.cache_job(family, executor, photos[0].parent, side, is_text) as job,
+    ):
+        if skipped := job.run()["skipped"]:
+            raise LatentsmithError(f"The picture {skipped[0]['name']} {skipped[0]['reason']}.")
+        return Measures(seconds=executor.seconds_each, peak_bytes=peak.take())
+
+
+def time_plain_cache(kind: str, subject: Subject, scratch: Path, checkpointing: bool) -> Measures:
+    family, placement = subject.open()
+    photos = _photos(scratch, placement, (64, 64) if kind == "text" else caching.PHONE)
+    if kind == "text":
+        wholes = [stock_outline(tower.files.config, tower.files) for tower in family.text.towers]
+        _require_room(
+            sum(p.numel() for each in wholes for p in each.parameters()) * placement.dtype.itemsize, placement
+        )
+    with PeakMemory(placement.device) as peak:
+        encode: Callable[[Path], object] = (
+            caching.plain_captions(family, placement)
+            if kind == "text"
+            else caching.plain_pictures(family, placement, subject.resolution)
+        )
+
+        def loop(some: list[Path]) -> None:
+            for photo in some:
+                torch.save(encode(photo), photo.with_suffix(".pt"))
+
+        loop(photos[:2])
+        _, seconds = timed(partial(loop, photos), placement.device)
+        return Measures(seconds=seconds / len(photos), peak_bytes=peak.take())
+
+
+class Row(NamedTuple):
+    job: Job
+    against: str | None = None  # The plain row that does the same work.
+
+
+def _ours(**mode: object) -> Row:
+    return Row(partial(time_steps, mode, False), PLAIN)
+
+
+# In the order that they run in, so that what is left out for lack of time matters least.
+ROWS = {
+    PLAIN: Row(partial(time_steps, EAGER, True)),
+    "eager": _ours(**EAGER),
+    "compiled": _ours(compile="on"),
+    "int8-w8a8-forward": _ours(**AS_FITS, quantize="int8", w8a8="forward"),
+    PLAIN_COMPILED: Row(partial(time_steps, {"compile": "on"}, True), PLAIN),
+    "plain-pictures": Row(partial(time_plain_cache, "latents")),
+    "pictures": Row(partial(time_our_cache, "latents"), "plain-pictures"),
+    "plain-captions": Row(partial(time_plain_cache, "text")),
+    "captions": Row(partial(time_our_cache, "text"), "plain-captions"),
+    "int8-w8a8-both": _ours(**AS_FITS, quantize="int8", w8a8="both"),
+    "defaults": _ours(),
+    "offloaded": _ours(**AS_FITS | {"offload": 0.5}),
+    "int8": _ours(**AS_FITS, quantize="int8"),
+    "fp8-w8a8-forward": _ours(**AS_FITS, quantize="fp8", w8a8="forward"),
+    "fp8": _ours(**AS_FITS, quantize="fp8"),
+}

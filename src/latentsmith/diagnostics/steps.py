@@ -1,0 +1,166 @@
+"""One LoRA step, as `train` takes it and as a plain diffusers and peft script does, from the same start."""
+
+import math
+import re
+from collections.abc import Mapping
+from contextlib import redirect_stderr
+from io import StringIO
+from typing import Any, NamedTuple
+
+import torch
+
+from latentsmith.diagnostics.worker import NotRunError
+from latentsmith.errors import LatentsmithError
+from latentsmith.families.base import Family
+from latentsmith.lora.adapter import Factors
+from latentsmith.runtime.allocator import reusing_memory
+from latentsmith.runtime.devices import Placement
+from latentsmith.runtime.extras import install_command, is_installed
+from latentsmith.runtime.kernels import why_no_compile, why_no_w8a8
+from latentsmith.training.batches import Batch
+from latentsmith.training.memory import Load, MemoryPlan, plan_memory
+from latentsmith.training.networks import load_trainable
+from latentsmith.training.resolving import resolve
+from latentsmith.training.settings import TrainSettings
+from latentsmith.training.targets import Targets, choose_targets
+from latentsmith.training.team import Team
+from latentsmith.training.trainer import Trainer, make_accelerator
+from latentsmith.weights.compiling import is_compiled
+
+Mode = Mapping[str, Any]  # Some of `train`'s settings.
+EAGER: Mode = {"quantize": "none", "offload": 0.0, "compile": "off", "w8a8": "off"}
+START_CHANGE = 0.1  # The LoRA's output beside its layer's. A new LoRA has none, and half of its gradients are zero.
+MOST_OVERFLOWS = 20  # float16's loss scale starts at 2^16, and is halved by each.
+
+
+def require(mode: Mode, placement: Placement) -> None:
+    """Skip a mode that this machine cannot run."""
+    device, form, reason = placement.device, mode.get("quantize"), None
+    if form == "fp8" and device.type == "mps":
+        reason = "Apple GPUs have no fp8."
+    elif form == "nf4" and not is_installed("bitsandbytes"):
+        reason = f"nf4 needs bitsandbytes: {install_command('quant')}"
+    elif mode.get("w8a8") in ("forward", "both"):
+        reason = why_no_w8a8(device, str(form))
+    if reason is None and mode.get("compile") == "on":
+        reason = why_no_compile(device, placement.dtype)
+    if reason:
+        raise NotRunError("skipped", reason)
+
+
+class Lesson(NamedTuple):
+    """All that a step is given: a square picture's worth of random latents and text, and a rank 16 LoRA."""
+
+    family: Family
+    placement: Placement
+    settings: TrainSettings
+    targets: Targets
+    batch: Batch
+
+    @classmethod
+    def of(cls, family: Family, placement: Placement, resolution: int, mode: Mode) -> "Lesson":
+        given = TrainSettings.given(resolution=resolution, **mode)
+        settings, generator = (
+            resolve(given, family, placement, Team(placement.device)),
+            torch.Generator().manual_seed(0),
+        )
+
+        def draw(*shape: int) -> torch.Tensor:
+            return torch.randn(shape, generator=generator)
+
+        ranks, network, start = choose_targets(family, settings).ranks, family.denoiser_outline(), {}
+        for path, rank in ranks.items():
+            rows, *columns = network.get_parameter(f"{path}.weight").shape
+            down, up = draw(rank, *columns), draw(rows, rank, *(1 for _ in columns[1:]))
+            start[path] = Factors(down / math.sqrt(math.prod(columns)), up * START_CHANGE / math.sqrt(rank))
+        side, told = (
+            resolution // family.autoencoder.reduction,
+            family.settings_conditioning((resolution,) * 2, 1, False),
+        )
+        clean, noise = draw(2, 1, family.autoencoder.channels, side, side)
+        text = {name: draw(*shape).to(placement.dtype) for name, shape in family.text.shapes.items()}
+        conditioning = {name: tensor[None] for name, tensor in (text | told).items()}
+        batch = Batch(clean, noise, torch.tensor([0.5]), torch.ones(1, 1, side, side), torch.ones(1), conditioning)
+        return cls(family, placement, settings, Targets(ranks, start), batch)
+
+    def plan(self) -> MemoryPlan:
+        load, team = Load(1, [tuple(self.batch.clean.shape[1:])]), Team(self.placement.device)
+        return plan_memory(self.family, self.settings, self.placement, self.targets.ranks, load, team)
+
+
+class Stepped(NamedTuple):
+    loss: float
+    grad_norm: float | None  # None if float16 overflowed, and the weights were left as they were.
+
+
+class OurStep:
+    def __init__(self, lesson: Lesson, plan: MemoryPlan) -> None:
+        (family, placement, settings, targets, self._batch), self._plan = lesson, plan
+        team, self._chosen, self._notes = Team(placement.device), plan.summary(), StringIO()
+        for name, key in (("quantize", "quantize"), ("offload", "offload"), ("w8a8", "w8a8"), ("compile", "compiled")):
+            asked = getattr(settings, name)
+            if asked not in (None, "auto") and _is_on(asked) != _is_on(self._chosen[key]):
+                raise LatentsmithError(f"--{name} {asked} was asked for, and the plan has {self._chosen[key]}.")
+        accelerator = make_accelerator(placement)
+        with redirect_stderr(self._notes):
+            denoiser = load_trainable(family, settings, plan, targets, team)
+        self._trainer = Trainer(denoiser, family.process, placement, settings, team, accelerator)
+        self.parameters = self._trainer.parameters
+
+    def __call__(self) -> Stepped:
+        with reusing_memory(self._plan.denoiser.device, self._plan.is_roomy), redirect_stderr(self._notes):
+            values: dict[str, Any] = self._trainer.train_step([self._batch])
+        if self._chosen["compiled"] and not is_compiled(self._trainer.network):
+            raise LatentsmithError(f"It did not run compiled. {self._notes.getvalue()}")
+        return Stepped(values["loss"], values["grad_norm"])
+
+
+def _is_on(value: object) -> bool:
+    return value not in (None, False, "none", "off")
+
+
+class PlainStep:
+    """Stock modules and kernels, under autocast with a float32 LoRA. Ours only lays the inputs out for the family."""
+
+    def __init__(self, lesson: Lesson) -> None:
+        family, placement, settings, targets, _ = self._lesson = lesson
+        self._denoiser = family.load_denoiser(placement)
+        import peft  # Only now that a network has been built, which settles whether it may import bitsandbytes.
+
+        network, names = self._denoiser.network, "|".join(map(re.escape, targets.ranks))
+        network.add_adapter(peft.LoraConfig(r=settings.rank, lora_alpha=settings.alpha, target_modules=names))
+        self.parameters = {name: p for name, p in network.named_parameters() if p.requires_grad}
+        for name, parameter in self.parameters.items():
+            factors = targets.start[name.partition(".lora_")[0]]
+            parameter.data = (factors.down if ".lora_A." in name else factors.up).to(placement.device, copy=True)
+        if settings.gradient_checkpointing:
+            network.enable_gradient_checkpointing()
+        if settings.compile == "on":
+            network.compile_repeated_blocks()
+        assert settings.lr is not None
+        self._optimizer = torch.optim.AdamW(self.parameters.values(), settings.lr, weight_decay=settings.weight_decay)
+        self._scaler = torch.amp.GradScaler(placement.device.type, enabled=placement.dtype == torch.float16)
+
+    def __call__(self) -> Stepped:
+        family, placement, settings, _, batch = self._lesson
+        device, dtype = placement.device, placement.dtype
+        noised = family.process.add_noise(batch.clean.to(device), batch.noise.to(device), batch.quantile)
+        conditioning = {name: tensor.to(device) for name, tensor in batch.conditioning.items()}
+        with torch.autocast(device.type, dtype) if dtype != torch.float32 else torch.enable_grad():
+            prediction = self._denoiser(noised.latents, noised.time, conditioning)
+        loss = (prediction - noised.target).square().mean()
+        self._scaler.scale(loss).backward()
+        self._scaler.unscale_(self._optimizer)
+        norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), settings.max_grad_norm).item()
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        return Stepped(loss.item(), norm if math.isfinite(norm) else None)
+
+
+def first_update(step: OurStep | PlainStep) -> Stepped:
+    """Take steps until one changes the weights."""
+    for _ in range(MOST_OVERFLOWS):
+        if (stepped := step()).grad_norm is not None:
+            return stepped
+    raise LatentsmithError(f"The gradient was not finite in any of {MOST_OVERFLOWS} steps.")

@@ -1,0 +1,65 @@
+"""The models that `doctor` runs, in a form that can be sent to its worker."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from latentsmith.data.buckets import Buckets
+from latentsmith.diagnostics.random_models import RELEASES, open_random, write_configs
+from latentsmith.errors import LatentsmithError, did_you_mean
+from latentsmith.families.base import Family
+from latentsmith.families.registry import ALIASES, FAMILIES, open_model
+from latentsmith.runtime.devices import Placement
+from latentsmith.runtime.files import PathLike, absolute
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model on a device. The weights of a random one are not in its folder."""
+
+    name: str
+    folder: Path
+    is_random: bool
+    resolution: int
+    device: str
+    dtype: str | None
+
+    def open(self) -> tuple[Family, Placement]:
+        family = open_random(self.folder, torch.device(self.device)) if self.is_random else open_model(self.folder)
+        placement = family.placement(self.device, self.dtype)
+        if placement.device.type == "cuda":  # Streams, and kernels that are compiled, go to the current one.
+            torch.cuda.set_device(placement.device.index or 0)
+        return family, placement
+
+    def on_cpu(self) -> "Subject":
+        return replace(self, device="cpu", dtype="float32")
+
+
+def find_subject(model: PathLike, scratch: Path, resolution: int | None, device: str, dtype: str | None) -> Subject:
+    """A diffusers folder has its own weights. A released model, or a variant of one, gets random ones."""
+    name, is_random = os.fspath(model).lower(), False
+    known = [alias for family in FAMILIES for alias in family.aliases]
+    if os.path.isfile((folder := Path(absolute(model))) / "model_index.json"):
+        name = folder.name
+    elif name not in known:
+        raise LatentsmithError(
+            f"There is no model {os.fspath(model)!r} that needs no download.{did_you_mean(name, known)} "
+            f"Give a diffusers folder, or one of these names: {', '.join(known)}."
+        )
+    elif os.path.isabs(ALIASES[name]):
+        folder = Path(ALIASES[name])
+    else:
+        release = RELEASES[max((alias for alias in RELEASES if name.startswith(alias)), key=len)]
+        folder, is_random = write_configs(release, scratch / name), True
+    family = open_model(folder)
+    side = family.spec.resolution if resolution is None else resolution
+    Buckets(side, family.size_multiple, True)  # It refuses a size that the model cannot take.
+    return Subject(name, folder, is_random, side, device, dtype)
+
+
+def tiny_subjects(scratch: Path, device: str, dtype: str | None) -> list[Subject]:
+    """A trained UNet, and each family's miniature, whose weights are still to be written."""
+    made = [write_configs(kind.miniature, scratch / kind.miniature.alias) for kind in FAMILIES if kind.miniature]
+    return [find_subject(model, scratch, None, device, dtype) for model in (Path(ALIASES["starter"]), *made)]
