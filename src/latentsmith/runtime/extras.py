@@ -1,20 +1,42 @@
 """Libraries that are not always installed."""
 
+import json
 import logging
 import sys
 from functools import cache
 from importlib import import_module
+from importlib.metadata import distributions
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 from latentsmith.errors import LatentsmithError
 
+PACKAGE = Path(__file__).parents[1]
 _HIDDEN: set[str] = set()
 
 
 def install_command(extra: str) -> str:
-    """It adds to the latentsmith that is installed, whether that came from a checkout, a wheel or git."""
-    return f'pip install "latentsmith[{extra}]"'
+    """It names where this copy came from, since no package index has latentsmith."""
+    if PACKAGE.parent.name == "src" and (PACKAGE.parents[1] / "pyproject.toml").is_file():
+        return f'pip install --editable "{PACKAGE.parents[1]}[{extra}]"'
+    url = _installed_from()
+    return f'pip install "latentsmith[{extra}] @ {url}"' if url else f'pip install "latentsmith[{extra}]"'
+
+
+def _installed_from() -> str | None:
+    """By PEP 610's record. Without a URL, pip adds the extra to the copy that is installed."""
+    records = (each.read_text("direct_url.json") for each in distributions(name="latentsmith"))
+    origin = json.loads(next(records, None) or "{}")
+    if not (url := origin.get("url")):
+        return None
+    if url.startswith("file:") and not Path(url2pathname(urlsplit(url).path)).exists():
+        return None
+    if vcs := origin.get("vcs_info"):
+        url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
+    return str(url) + (f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else "")
 
 
 def is_installed(module: str) -> bool:
