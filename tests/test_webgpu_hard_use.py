@@ -42,8 +42,8 @@ def export_to_a_full_disk(model, disk):
 
 def test_a_full_disk_is_named_and_the_earlier_export_stays(model, tmp_path):
     said = disks.with_own_disks(export_to_a_full_disk, model, tmp_path / "disk").err
-    _, before, early, late = said.split("Error: ")
-    assert said.startswith("Error: ") and ("free" in before or "No space left" in before)
+    first, before, early, late = said.split("Error: ")
+    assert first.startswith("Using ") and first.count("\n") == 1 and ("free" in before or "No space left" in before)
     assert early.startswith(f"Cannot write {tmp_path / 'disk/site'}: No space left on device.")
     assert "Compiling denoiser" in early and "No space left on device" in late
 

@@ -15,7 +15,7 @@ from latentsmith.preflight.rehearsal import Problems, Rehearsal
 from latentsmith.preflight.sheet import write_sheet
 from latentsmith.preflight.summary import CheckSummary, Needs
 from latentsmith.preflight.survey import Survey
-from latentsmith.runtime.devices import check_devices
+from latentsmith.runtime.devices import announce_devices, check_devices
 from latentsmith.runtime.files import PathLike, local_path, nearest_folder
 from latentsmith.runtime.runs import RunFolder
 from latentsmith.training.config_files import gather_settings
@@ -46,6 +46,7 @@ def check(
     if given.model:
         family = open_model(given.model, given.vae, text_encoder=given.text_encoder or (), model_yaml=given.model_yaml)
         placement = family.placement(given.device, given.dtype or (recorded_dtype(run) if run else None))
+        announce_devices([placement.device], placement.dtype)
         given = resolve(given, family, placement, Team(placement.device))
     with closing(Plan()) as plan:
         survey, problems = Survey([_subset(dataset, family) for dataset in datasets], plan), Problems()
