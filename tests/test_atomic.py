@@ -35,7 +35,7 @@ def write_and_die(path, calls, can_exchange):
     def dying(real):
         return lambda *a, **k: os.kill(os.getpid(), signal.SIGKILL) if next(left, None) is None else real(*a, **k)
 
-    os.rename, os.unlink, os.rmdir = map(dying, (os.rename, os.unlink, os.rmdir))
+    os.replace, os.unlink, os.rmdir = map(dying, (os.replace, os.unlink, os.rmdir))
     if not can_exchange:
         files._exchange = lambda *_: False
     write_folder(path, "2")

@@ -10,6 +10,7 @@ from typing import Any
 
 REMOTE_LIBRARIES = ("botocore", "aiobotocore", "aiohttp", "gcsfs", "google", "azure")  # Theirs are not OSErrors.
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+IN_USE = (5, 32)  # Windows' "access is denied" and "sharing violation".
 
 
 class LatentsmithError(Exception):
@@ -46,6 +47,7 @@ def explain_os_errors(action: str) -> Iterator[None]:
     except Exception as error:
         if cause := _os_error(error):
             advice = " Make room, and run the command again." if cause.errno in NO_ROOM else ""
+            advice += " If another program has it open, close that." * (getattr(cause, "winerror", None) in IN_USE)
             is_bare = isinstance(cause, FileNotFoundError) and not cause.strerror and " " not in str(cause)  # fsspec's.
             said = "there is no such file" if is_bare else cause.strerror or cause
             raise LatentsmithError(f"Cannot {action}: {said}.{advice}") from error

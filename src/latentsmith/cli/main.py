@@ -73,5 +73,7 @@ def main() -> None:
     gc.set_threshold(50_000)  # At Python's own 700, collecting is a quarter of the time that importing diffusers takes.
     # OpenMP's threads spin 300,000 times as they wait, starving the one that works if another program has a core.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    # Redirected on Windows, it is in a code page that lacks most characters. Standard error always escapes them.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     hide_bitsandbytes()
     sys.exit(run(sys.argv[1:]))

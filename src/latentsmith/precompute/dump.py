@@ -15,7 +15,7 @@ from latentsmith.data.preparation import Preparation
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.precompute.job import CacheJob
 from latentsmith.precompute.manifest import Row, draw_latents
-from latentsmith.runtime.files import PathLike, atomic, local_path, nearest_folder, remove
+from latentsmith.runtime.files import PathLike, atomic, local_path, nearest_folder, remove, rename
 from latentsmith.runtime.locks import locked
 from latentsmith.runtime.progress import note, progress_bar
 
@@ -77,7 +77,7 @@ def dump(job: CacheJob, folder: Path, seed: int) -> None:
             shards = _write_shards(job, stage, seed)
             _remove_earlier(folder)
             for name in reversed(shards):
-                (stage / name).replace(folder / name)
+                rename(stage / name, folder / name)
         finally:
             remove(stage)
     note(f"Wrote {len(job.plan):,} samples in {len(shards)} shard(s) to {folder}")
@@ -86,7 +86,7 @@ def dump(job: CacheJob, folder: Path, seed: int) -> None:
 def _remove_earlier(folder: Path) -> None:
     """The first shard goes first, and comes last: while it is there, so are all the others."""
     for path in sorted(earlier_shards(folder)):
-        path.unlink()
+        remove(path)
 
 
 def _write_shards(job: CacheJob, folder: Path, seed: int) -> list[str]:

@@ -6,10 +6,11 @@ import re
 import secrets
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
+from time import sleep
 from types import MappingProxyType
 from typing import Any
 
@@ -24,6 +25,8 @@ from latentsmith.runtime.locks import locked
 PathLike = str | os.PathLike[str]
 
 PATIENCE_SECONDS = 2
+RETRY_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 1)
+DIR_NOT_EMPTY = 145  # Windows' error for a folder whose files are deleted, but still open somewhere.
 AT_FDCWD, SWAP = -100, 2  # From Linux's <fcntl.h>. Its RENAME_EXCHANGE and macOS's RENAME_SWAP are the same number.
 _WRITING: ContextVar[Mapping[Path, Path]] = ContextVar("writing", default=MappingProxyType({}))  # To its scratch.
 
@@ -118,10 +121,10 @@ def atomic(path: Path) -> Iterator[Path]:
                     with file.open("rb+") as stream:
                         os.fsync(stream.fileno())
             if not (scratch.is_dir() and path.exists()):
-                scratch.replace(path)
+                rename(scratch, path)
             elif not _exchange(scratch, path):  # A folder cannot be renamed over another.
-                path.rename(_beside(path, "old"))
-                scratch.rename(path)
+                rename(path, _beside(path, "old"))
+                rename(scratch, path)
         finally:
             _tidy(path, scratch)
 
@@ -142,11 +145,27 @@ def refuse_unfinished(path: Path) -> None:
             )
 
 
+def rename(source: Path, target: Path) -> None:
+    """A file of that name is replaced."""
+    _retrying(lambda: source.replace(target))
+
+
 def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
+    is_folder = path.is_dir() and not path.is_symlink()
+    _retrying(lambda: shutil.rmtree(path) if is_folder else path.unlink(missing_ok=True))
+
+
+def _retrying(change: Callable[[], object]) -> None:
+    """Windows, and its disks under WSL, refuse to move or delete what a virus scanner or an indexer has open."""
+    for seconds in RETRY_SECONDS:
+        try:
+            change()
+            return
+        except OSError as error:
+            if not isinstance(error, PermissionError) and getattr(error, "winerror", None) != DIR_NOT_EMPTY:
+                raise
+        sleep(seconds)
+    change()
 
 
 def _beside(path: Path, state: str) -> Path:
@@ -175,10 +194,11 @@ def _tidy(path: Path, scratch: Path) -> None:
     """What has the name `old` is always whole, so it can be put back if its successor never arrived."""
     old = _beside(path, "old")
     if os.path.lexists(old) and not os.path.lexists(path):
-        old.rename(path)
+        rename(old, path)
     remove(scratch)
     if os.path.lexists(old):
-        remove(old.rename(scratch))
+        rename(old, scratch)
+        remove(scratch)
 
 
 def _exchange(first: Path, second: Path) -> bool:

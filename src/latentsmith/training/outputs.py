@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from latentsmith import __version__
+from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family
 from latentsmith.families.saving import save_model
 from latentsmith.lora.spellings import write_lora
 from latentsmith.lora.trainable import trained_adapter
 from latentsmith.runtime.devices import DTYPES
 from latentsmith.runtime.files import atomic
+from latentsmith.runtime.progress import note
 from latentsmith.runtime.runs import RunFolder
 from latentsmith.runtime.tensor_files import Lazy
 from latentsmith.training.checkpoints import prune, save_checkpoint
@@ -49,9 +51,12 @@ class Outputs:
                 self.folder.checkpoints, whole, recorded, lambda to: write(to / name) if write else None
             )
             if write:
-                _atomically(self.folder.lora, write)
+                self._refresh_lora(write, is_final=False)
                 if self.settings.keep_loras:
-                    prune(path / name, self.settings.keep_loras)
+                    try:
+                        prune(path / name, self.settings.keep_loras)
+                    except LatentsmithError as error:
+                        note(f"{error} It is kept until the next checkpoint.")
 
         self.team.write(tensors, save)
         self._saved_step = self.trainer.step
@@ -59,7 +64,7 @@ class Outputs:
     def result(self) -> None:
         if not self.settings.full:
             write = self._lora_writer()
-            self.team.lead(lambda: _atomically(self.folder.lora, write))
+            self.team.lead(lambda: self._refresh_lora(write, is_final=True))
             return
 
         def save(whole: dict[str, Lazy]) -> None:
@@ -68,6 +73,17 @@ class Outputs:
 
         with self.trainer.averaged():
             self.team.write(self.trainer.parameters, save)
+
+    def _refresh_lora(self, write: Callable[[Path], None], is_final: bool) -> None:
+        """It is a copy of a checkpoint's, and not worth a run. On Windows, ComfyUI holds a file that it has loaded."""
+        try:
+            _atomically(self.folder.lora, write)
+        except LatentsmithError as error:
+            saved = self.folder.checkpoints / f"step-{self.trainer.step:06d}" / self.folder.lora.name
+            if is_final and not (isinstance(error.__cause__, PermissionError) and saved.exists()):
+                raise
+            mending = "The same command" if is_final else "The next checkpoint"
+            note(f"{error} It is out of date, and this step's LoRA is {saved}. {mending} tries again.")
 
     def _lora_writer(self) -> Callable[[Path], None]:
         """The metadata names no paths, since LoRA files get shared."""
