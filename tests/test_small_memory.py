@@ -124,9 +124,9 @@ def test_no_more_than_one_plain_tensor_is_alive_while_loading_or_stepping(models
 def test_blocks_are_copied_ahead_of_their_turn_and_two_at_most_are_held(train, monkeypatch, name, recomputes):
     turns, turn, step = [], Streamer._turn_to, Trainer.train_step
 
-    def watched(self, block):
+    def watched(self, block, *others):
         was_there = block in self.copies
-        turn(self, block)
+        turn(self, block, *others)
         turns[-1].append((was_there, len(self.copies)))
 
     monkeypatch.setattr(Streamer, "_turn_to", watched)

@@ -40,6 +40,7 @@ class Spec:
     sampler: str = "euler"
     zero_negative: bool = False  # With no negative prompt, guide against zeros and not against the empty text.
     trains_better_as: str | None = None  # Set for models that were distilled to take few steps.
+    preview_resolution: int = 512  # The smallest at which it still draws well.
 
 
 class Release(NamedTuple):

@@ -76,7 +76,7 @@ class StableDiffusionXL(UNetFamily):
 
     def _spec(self) -> Spec:
         zero_negative = self.pipeline_config.get("force_zeros_for_empty_prompt", True)
-        return Spec(self.resolution, steps=50, guidance=5.0, zero_negative=zero_negative)
+        return Spec(self.resolution, steps=50, guidance=5.0, zero_negative=zero_negative, preview_resolution=768)
 
     @cached_property
     def text(self) -> TextModel:

@@ -158,7 +158,9 @@ def _verdict(memory: Memory) -> str:
         return f"That does not fit. It would with: {_flags(memory['suggested'])}"
     if not memory["fits"]:
         return "That does not fit, even at 256 px. Choose a smaller model, a larger machine, or a LoRA over --full."
-    chosen = {name: value for name, value in memory["settings"].items() if value and value != "none"}
+    chosen = {name: value for name, value in memory["settings"].items() if value and value not in ("none", "off")}
+    if chosen.pop("compiled", False):
+        chosen["compile"] = "on"
     count, blocks = chosen.pop("checkpointed_blocks", 0), chosen.pop("blocks")
     recomputed = f" and gradient checkpointing of {count} of {blocks} blocks" if count else ""
     return f"That fits, with {_flags(chosen)}{recomputed}."

@@ -1,5 +1,6 @@
 """Pictures from the model as it trains: the same prompts and seeds each time, and step 0 for the base model."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -52,10 +53,12 @@ class Wanted:
         self._requests = list(map(self._request, range(len(tables)), tables, (each.size for each in self._references)))
         self.prompts = [text for table in self._tables for text in (table.prompt, table.negative or "")]
 
-    def _request(self, index: int, table: PreviewSettings, shape: tuple[int, int] | None) -> Request:
+    def _request(
+        self, index: int, table: PreviewSettings, shape: tuple[int, int] | None, largest: float = math.inf
+    ) -> Request:
         """By default it has the first dataset's largest resolution, and the shape of its first reference."""
         family, settings = self._family, self._settings
-        side = max(settings.all_datasets()[0].resolution or [family.spec.resolution])
+        side = int(min(max(settings.all_datasets()[0].resolution or [family.spec.resolution]), largest))
         size = table.size or (Buckets(side, family.size_multiple).crop(*shape).size if shape else side)
         steps = table.steps or min(settings.preview_steps, family.spec.steps)
         return make_request(
@@ -63,10 +66,12 @@ class Wanted:
         )
 
     def _from_rows(self, rows: Sequence[Row]) -> Iterator[tuple[Row, Request]]:
+        """Nobody asked for these, so they are small, and take little of the run's time."""
         distinct = {(row.captions[0].text, *(e.key for e in row.views[0].references)): row for row in rows}
         for index, row in enumerate([] if self._tables else list(distinct.values())[:DEFAULT_PREVIEWS]):
             shape = self._shared.size or ((row.width, row.height) if row.views[0].references else None)
-            yield row, self._request(index, PreviewSettings(prompt=""), shape)
+            largest = math.inf if shape else self._family.spec.preview_resolution  # An edit must match its reference.
+            yield row, self._request(index, PreviewSettings(prompt=""), shape, largest)
 
     def sizes(self, rows: Sequence[Row]) -> list[tuple[int, int]]:
         """Of the previews that `resolve` would give. Nothing is read or loaded."""

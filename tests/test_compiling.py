@@ -1,0 +1,88 @@
+"""Compiled blocks, against plain diffusers and peft."""
+
+import pytest
+import torch
+from support import plain, stock
+from support.datasets import write_photos
+from support.fast import gradient_error, graphs  # noqa: F401
+from support.runs import PARITY_DB, QUIET, metric, ours, quick_train, shorten_captions, state  # noqa: F401
+
+import latentsmith
+from latentsmith import LatentsmithError
+
+BUCKETS = [(64, 64), (96, 48), (48, 80)]
+
+
+@pytest.fixture
+def compiled(models, tmp_path, monkeypatch):
+    """Train with a step in each of three buckets, and fail if that fell back to eager code."""
+    shorten_captions(monkeypatch)
+    photos = write_photos(tmp_path / "buckets", 3, BUCKETS)
+
+    def run(name, out="run", **settings):
+        settings = QUIET | {"compile": "on", "steps": 3, "lr": 1e-2, "max_grad_norm": 0} | settings
+        summary = latentsmith.train(photos, models(name), tmp_path / out, **settings)
+        assert summary["memory"]["compiled"] == (settings["compile"] == "on")
+        return tmp_path / out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "most"),
+    [
+        ("klein", {"gradient_checkpointing": True, "offload": 1}, 2),
+        ("flux1-dev", {}, 2),
+        ("flux2-dev", {"full": True, "ema": 0}, 2),
+        ("sdxl", {"gradient_checkpointing": True}, 1),
+    ],
+)
+def test_steps_match_peft_and_each_kind_of_block_is_compiled_once(compiled, models, steps, graphs, name, settings, most):  # noqa: F811
+    run, pipeline = compiled(name, **settings), stock.load(models(name))
+    assert len({step.batches[0].clean.shape for step in steps}) == 3 and graphs() == most
+    weights = plain.adapt(pipeline, steps[2].weights)
+    loss = plain.losses(pipeline, *steps[2].batches).mean()
+    loss.backward()
+    assert metric(run, "loss")[3] == pytest.approx(loss.item(), rel=1e-5)
+    plain.assert_same_gradients(steps[2].gradients, weights)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "bound"),
+    [
+        ("flux1-dev", {"quantize": "fp8", "w8a8": "forward", "gradient_checkpointing": True}, 0.02),
+        ("flux2-dev", {"w8a8": "both", "offload": 0.5}, 0.02),
+        ("sd15", {"quantize": "nf4", "dtype": "bfloat16"}, 0.1),
+    ],
+)
+def test_quantized_steps_match_eager_ones(compiled, steps, graphs, name, settings, bound):  # noqa: F811
+    runs = [compiled(name, mode, compile=mode, steps=1, **settings) for mode in ("on", "off")]
+    assert metric(runs[0], "loss") == pytest.approx(metric(runs[1], "loss"), rel=bound / 10)
+    assert graphs() and gradient_error(steps[0].gradients, steps[1].gradients) < bound
+
+
+def test_sampling_with_a_lora_compiles_each_kind_of_block_once(train, graphs):  # noqa: F811
+    run = train("klein", lr=1e-2)
+    assert stock.psnr(ours(run, compile="on", offload=1), ours(run)) >= PARITY_DB and graphs() == 2
+
+
+def test_a_run_goes_on_eagerly_if_compiling_fails_and_may_resume_either_way(photos, models, tmp_path, monkeypatch, capsys):
+    def broken(graph, inputs):
+        raise OSError("no C compiler was found")
+
+    def run(out, **settings):
+        return latentsmith.train(photos, models("sd15"), tmp_path / out, **QUIET | settings)
+
+    torch._dynamo.reset()
+    compile = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile(function, **options, backend=broken))
+    assert not run("failed", compile="on", gradient_checkpointing=True)["memory"]["compiled"]
+    [said] = [line for line in capsys.readouterr().err.splitlines() if line.startswith("Compiling failed")]
+    assert "no C compiler was found" in said
+    assert run("failed", steps=3)["resumed_from"] == 2 and run("eager", steps=3)
+    torch.testing.assert_close(state(tmp_path / "failed", 3), state(tmp_path / "eager", 3))
+
+
+def test_an_unknown_mode_is_refused(models):
+    with pytest.raises(LatentsmithError, match="Unknown --compile 'yes'"):
+        ours(models("sd15"), compile="yes")
