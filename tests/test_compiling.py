@@ -29,17 +29,17 @@ def compiled(models, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "settings", "most"),
+    ("name", "settings"),
     [
-        ("klein", {"gradient_checkpointing": True, "offload": 1}, 2),
-        ("flux1-dev", {}, 2),
-        ("flux2-dev", {"full": True, "ema": 0}, 2),
-        ("sdxl", {"gradient_checkpointing": True}, 1),
+        ("klein", {"gradient_checkpointing": True, "offload": 1}),
+        ("flux1-dev", {}),
+        ("flux2-dev", {"full": True, "ema": 0}),
+        ("sdxl", {"gradient_checkpointing": True, "resolution": 96}),  # Its blocks have two widths.
     ],
 )
-def test_steps_match_peft_and_each_kind_of_block_is_compiled_once(compiled, models, steps, graphs, name, settings, most):  # noqa: F811
+def test_steps_match_peft_and_each_kind_of_block_is_compiled_once(compiled, models, steps, graphs, name, settings):  # noqa: F811
     run, pipeline = compiled(name, **settings), stock.load(models(name))
-    assert len({step.batches[0].clean.shape for step in steps}) == 3 and graphs() == most
+    assert len({step.batches[0].clean.shape for step in steps}) == 3 and graphs() == 2
     weights = plain.adapt(pipeline, steps[2].weights)
     loss = plain.losses(pipeline, *steps[2].batches).mean()
     loss.backward()

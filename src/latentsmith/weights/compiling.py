@@ -33,6 +33,8 @@ def _like_any_other(tensor: torch.Tensor) -> torch.Tensor:
     """Leave nothing about a block's input that would call for code of its own, but its last dimension."""
     is_tokens = tensor.ndim == 3 and tensor.is_floating_point()
     tensor = tensor.contiguous()
+    if is_tokens and tensor.stride(0) != tensor[0].numel():  # A slice of a batch of one counts as contiguous.
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
     if is_tokens and torch.is_grad_enabled() and not tensor.requires_grad:  # As those of a network's first block.
         tensor = tensor.detach().requires_grad_()
     torch._dynamo.maybe_mark_dynamic(tensor, [axis for axis in range(tensor.ndim - 1) if tensor.shape[axis] > 1])
@@ -62,7 +64,8 @@ class Compiler:
         except Exception as error:  # Dynamo, Inductor, Triton and the C compiler each have errors of their own.
             if is_out_of_memory(error):
                 raise
-            self.failure = str(error).strip().partition("\n")[0] or type(error).__name__
+            cause = getattr(error, "inner_exception", error)
+            self.failure = str(cause).strip().partition("\n")[0] or type(cause).__name__
         note(f"Compiling failed, so the run goes on without it: {self.failure}")
         return _run(forward, block, is_checkpointed, args, kwargs)
 
