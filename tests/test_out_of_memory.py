@@ -8,12 +8,9 @@ import latentsmith
 from latentsmith import LatentsmithError
 from latentsmith.training.trainer import Trainer
 
-SETTINGS = {"steps": 4, "lr": 1e-2, "batch_size": 4, "square": True, "resolution": 128, "validate_every": 2}
-REFUSALS = [
-    torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"),
-    RuntimeError("Invalid buffer size: 18.00 GB"),
-    RuntimeError("[enforce fail at alloc_cpu.cpp:121] data. DefaultCPUAllocator: not enough memory: you tried to"),
-]
+SETTINGS = {"steps": 4, "lr": 1e-2, "batch_size": 4, "square": True, "resolution": 96, "validate_every": 2}
+CUDA, MPS = torch.OutOfMemoryError("CUDA out of memory."), RuntimeError("Invalid buffer size: 18.00 GB")
+WINDOWS = RuntimeError("[enforce fail at alloc_cpu.cpp:121] data. DefaultCPUAllocator: not enough memory: you tried to")
 
 
 @pytest.fixture
@@ -21,7 +18,7 @@ def refuse(monkeypatch):
     """From the third step on, raise halfway through the backward pass of each batch that `is_too_large`."""
     loss = Trainer._loss
 
-    def install(is_too_large, error=REFUSALS[0]):
+    def install(is_too_large, error=CUDA):
         def failing(self, denoiser, batch):
             def fail(_):
                 raise type(error)(*error.args)
@@ -42,9 +39,8 @@ def assert_same_run(first, second):
         assert metric(first, name) == pytest.approx(metric(second, name), rel=1e-4)
 
 
-@pytest.mark.parametrize("error", REFUSALS, ids=["cuda", "mps", "windows"])
-def test_more_blocks_are_checkpointed_and_no_step_is_lost(train, photos, models, tmp_path, refuse, seen, error, capsys):
-    refuse(lambda trainer, _: not trainer.network.is_gradient_checkpointing, error)
+def test_more_blocks_are_checkpointed_and_no_step_is_lost(train, photos, models, tmp_path, refuse, seen, capsys):
+    refuse(lambda trainer, _: not trainer.network.is_gradient_checkpointing)
     summary = latentsmith.train(photos, models("sd15"), tmp_path / "lean", **QUIET | SETTINGS)
     assert len(seen) == 5 and summary["memory"]["checkpointed_blocks"] and summary["resumed_from"] == 0
     assert capsys.readouterr().err.count("Out of memory. Making a leaner plan") == 1
@@ -54,13 +50,13 @@ def test_more_blocks_are_checkpointed_and_no_step_is_lost(train, photos, models,
 
 def test_batches_are_split_when_nothing_else_is_left(train, refuse, capsys):
     whole = train("sd15", "whole", **SETTINGS)
-    refuse(lambda _, batch: len(batch.clean) > 1)
+    refuse(lambda _, batch: len(batch.clean) > 1, MPS)
     assert_same_run(train("sd15", gradient_checkpointing=True, **SETTINGS), whole)
     assert "one sample in each pass" in capsys.readouterr().err
 
 
 def test_with_no_leaner_way_the_run_is_saved_and_says_so(train, refuse, tmp_path):
-    refuse(lambda *_: True)
+    refuse(lambda *_: True, WINDOWS)
     with pytest.raises(LatentsmithError, match="no leaner way"):
         train("sd15", **SETTINGS)
     assert [path.name for path in tmp_path.glob("run/checkpoints/step-*")] == ["step-000002"]

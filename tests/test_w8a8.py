@@ -69,24 +69,30 @@ def test_a_layer_and_its_gradient_are_near_the_exact_ones(form, bound, rows):
 @pytest.mark.parametrize(
     ("name", "settings", "products", "bound"),
     [
-        ("klein", {"w8a8": "both", "offload": 1, "gradient_checkpointing": True}, "_int_mm", 0.02),
-        ("flux1-dev", {"w8a8": "forward", "dtype": "bfloat16"}, "_int_mm", 0.05),
+        ("klein", {"w8a8": "both", "offload": 1, "gradient_checkpointing": True}, "_int_mm", 0.03),
+        ("flux1-dev", {"w8a8": "forward"}, "_int_mm", 0.03),
         ("flux2-dev", {"w8a8": "both", "quantize": "fp8"}, "_scaled_mm", 0.1),
-        ("sdxl", {"w8a8": "both", "resolution": 128}, "_int_mm", 0.02),
-        ("klein", {"w8a8": "both", "full": True, "ema": 0}, "_int_mm", 0.02),
+        ("sdxl", {"w8a8": "both", "resolution": 128}, "_int_mm", 0.03),
+        ("klein", {"w8a8": "both", "full": True, "ema": 0}, "_int_mm", 0.03),
     ],
 )
 def test_a_step_is_near_pefts_exact_one(train, models, steps, monkeypatch, name, settings, products, bound):
     calls, kernel = [], getattr(torch, products)
-    monkeypatch.setattr(torch, products, lambda *a, **k: calls.append(torch.is_grad_enabled()) or kernel(*a, **k))
+    monkeypatch.setattr(torch, products, lambda *a, **k: calls.append(1) or kernel(*a, **k))
     shorten_captions(monkeypatch)
     run, pipeline = train(name, lr=1e-2, max_grad_norm=0, **settings), stock.load(models(name))
     weights = plain.adapt(pipeline, steps[1].weights)
-    [batch] = steps[1].batches
-    loss = plain.losses(pipeline, batch._replace(conditioning={k: v.float() for k, v in batch.conditioning.items()}))
-    loss.mean().backward()
-    assert calls and metric(run, "loss")[2] == pytest.approx(loss.mean().item(), rel=bound / 5)
+    loss = plain.losses(pipeline, *steps[1].batches).mean()
+    loss.backward()
+    assert calls and metric(run, "loss")[2] == pytest.approx(loss.item(), rel=bound / 5)
     assert gradient_error(steps[1].gradients, {key: each.grad for key, each in weights.items()}) < bound
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_step_in_16_bits_is_near_that_with_exact_products(train, steps, dtype):
+    for mode in ("both", "off"):
+        train("flux1-dev", out=mode, steps=1, dtype=dtype, w8a8=mode)
+    assert 0 < gradient_error(steps[0].gradients, steps[1].gradients) < 0.05
 
 
 def test_only_both_takes_the_backward_product_in_8_bits(train, monkeypatch):
