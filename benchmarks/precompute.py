@@ -8,7 +8,6 @@ import argparse
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,24 +19,21 @@ import diffusers
 import numpy as np
 import torch
 import transformers
-from PIL import Image, ImageFilter
+from full_size import OUR_COMMAND, PEAK, measure
+from PIL import Image
 from safetensors.torch import load_file
 
 import latentsmith
+from latentsmith.diagnostics.caching import plain_pictures, write_photos
+from latentsmith.diagnostics.random_models import RELEASES
+from latentsmith.families.registry import open_model
 from latentsmith.runtime.devices import DTYPES
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support import stock
 
 PHOTOS, CAPTIONS = 8, {"flux2-dev": 32, "klein": 16}
-# Reports its own peak, since a child's getrusage also counts the process that started it.
-MEASURED_COMMAND = """
-import re, sys
-from latentsmith.cli.main import run
-code = run(sys.argv[1:])
-print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1], int("diffusers" in sys.modules))
-sys.exit(code)
-"""
+MEASURED_COMMAND = OUR_COMMAND.replace(PEAK, f"print('diffusers' in sys.modules){PEAK}")
 
 
 def timed(function: Callable[[], Any]) -> tuple[Any, float]:
@@ -53,35 +49,15 @@ def compare(name: str, plain: tuple[torch.Tensor, float], ours: tuple[torch.Tens
 
 def jpegs(folder: Path, device: str, dtype: str) -> None:
     """12-megapixel JPEGs through FLUX.1's VAE at its released size, to 256 px squares."""
-    model, rng = stock.write("flux1-schnell", folder / "model"), np.random.default_rng(0)
-    released = {"block_out_channels": [128, 256, 512, 512], "layers_per_block": 2, "norm_num_groups": 32}
-    diffusers.AutoencoderKL.from_config(diffusers.AutoencoderKL.load_config(model / "vae") | released).save_pretrained(
-        model / "vae"
-    )
-    (photos := folder / "photos").mkdir()
-    for index in range(PHOTOS):  # Smooth shapes under grain, which compress about as a phone's photographs do.
-        shapes = Image.fromarray(rng.integers(0, 256, (24, 32, 3), dtype=np.uint8)).resize(
-            (4000, 3000), Image.Resampling.BICUBIC
-        )
-        grain = Image.fromarray(rng.integers(0, 256, (3000, 4000, 3), dtype=np.uint8)).filter(ImageFilter.BoxBlur(1))
-        Image.blend(shapes, grain, 0.3).save(photos / f"{index}.jpg", quality=92)
-    options = {
-        "resolution": 256,
-        "square": True,
-        "trigger": "a photo",
-        "no_text": True,
-        "device": device,
-        "dtype": dtype,
-    }
+    model, photos = stock.write("flux1-schnell", folder / "model"), folder / "photos"
+    released = diffusers.AutoencoderKL.load_config(model / "vae") | RELEASES["flux1-schnell"].parts["vae"]
+    diffusers.AutoencoderKL.from_config(released | {"norm_num_groups": 32}).save_pretrained(model / "vae")
+    paths = write_photos(photos, PHOTOS)
+    options = {"resolution": 256, "square": True, "no_text": True, "device": device, "dtype": dtype}
 
-    @torch.no_grad()
     def plain() -> torch.Tensor:
-        vae, means = diffusers.AutoencoderKL.from_pretrained(model / "vae", dtype=DTYPES[dtype]).to(device), []
-        for path in sorted(photos.iterdir()):
-            image = Image.open(path).convert("RGB").resize((341, 256), Image.Resampling.LANCZOS).crop((42, 0, 298, 256))
-            pixels = torch.from_numpy(np.array(image)).permute(2, 0, 1)[None] / 127.5 - 1
-            means.append(vae.encode(pixels.to(device, DTYPES[dtype])).latent_dist.mean[0].cpu())
-        return (torch.stack(means) - vae.config.shift_factor) * vae.config.scaling_factor
+        family = open_model(model)
+        return torch.stack([*map(plain_pictures(family, family.placement(device, dtype), 256), paths)])
 
     theirs = timed(plain)
     _, seconds = timed(lambda: latentsmith.cache(photos, model, store=folder / "store", **options))
@@ -150,24 +126,15 @@ def growth(folder: Path, device: str, dtype: str) -> None:
             (source / f"{index}.txt").write_text(f"picture number {index}")
         time.sleep(2)  # Files younger than this are not trusted to be unchanged.
         flags = ["--model", model, "--store", folder / f"store{count}", "--resolution", "16", "--batch-size", "32"]
-        command = [
-            sys.executable,
-            "-c",
-            MEASURED_COMMAND,
-            "cache",
-            source,
-            *flags,
-            "--device",
-            device,
-            "--dtype",
-            dtype,
-            "--json",
-        ]
+        command = ["cache", source, *flags, "--device", device, "--dtype", dtype, "--json"]
         for label in ("cold", "again") if count == 10_000 else ("cold",):
-            output, seconds = timed(lambda command=command: subprocess.check_output(command, text=True).splitlines())
-            (peak, has_model), encoded = map(int, output[1].split()), json.loads(output[0])["latents"]["encoded"]
-            loaded = "a model" if has_model else "no model"
-            print(f"{count:,} samples, {label}: {seconds:.1f} s, {peak / 1024:.0f} MiB, {encoded:,} encoded, {loaded}")
+            os.sync()
+            peak, _, seconds, (summary, has_model) = measure(MEASURED_COMMAND, *command)
+            encoded, loaded = (
+                json.loads(summary)["latents"]["encoded"],
+                "a model" if has_model == "True" else "no model",
+            )
+            print(f"{count:,} samples, {label}: {seconds:.1f} s, {peak / 2**20:.0f} MiB, {encoded:,} encoded, {loaded}")
             results += [(seconds, peak)] * (label == "cold")
     print(
         "100,000 against 10,000: time {:.2f}x, peak memory {:.2f}x".format(

@@ -7,13 +7,15 @@ import argparse
 import json
 import os
 import shutil
+import sys
 import tempfile
 from pathlib import Path
 
-from full_size import OUR_COMMAND, measure, write_klein_4b, write_sd15
+from full_size import OUR_COMMAND, measure, write_model
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.datasets import write_photos
 
-MODELS = {"sd15": write_sd15, "klein-4b": write_klein_4b}
 BRIEF = "--steps=2 --save-every=1 --validate-every=0 --preview-steps=1 --preview-prompt=cat"
 CASES = {
     "sd15": ("sd15", ""),
@@ -27,7 +29,7 @@ CASES = {
 def compare(name: str, work: Path, device: str) -> None:
     (alias, flags), scratch = CASES[name], Path(tempfile.mkdtemp(dir=work))
     if not (model := work / alias).exists():
-        MODELS[alias](model)
+        write_model(alias, model)
     os.environ["XDG_CACHE_HOME"] = str(work)
     photos = write_photos(scratch / "photos", 2, [(1200, 800), (1024, 1024)])
     places = {"store": scratch / "store", "run": scratch / "run"}

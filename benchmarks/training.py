@@ -1,6 +1,7 @@
 """Training beside diffusers and peft: `python benchmarks/training.py [speed] [memory]`.
 
-Both cases run `latentsmith train` on a klein with random weights, which changes no timing.
+Both use a klein with random weights, which changes no timing. `speed` takes the steps of `latentsmith doctor --speed`
+in turns, which suits a busy machine, and at a width that suits a CPU.
 """
 
 import argparse
@@ -11,22 +12,19 @@ import statistics
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 import torch
-from full_size import KLEIN_4B, OUR_COMMAND, PEAK, diffusers, measure, replace_network, write_klein_4b
-from support import plain, stock
-from support.datasets import write_photos
-from support.runs import metric
+from full_size import OUR_COMMAND, PEAK, measure, write_model
 
-import latentsmith
+from latentsmith.diagnostics.caching import write_photos
+from latentsmith.diagnostics.meters import timed
+from latentsmith.diagnostics.random_models import RELEASES, open_random, write_configs
+from latentsmith.diagnostics.steps import EAGER, Lesson, OurStep, PlainStep
 from latentsmith.runtime.devices import DTYPES
-from latentsmith.training.metrics import Metrics
-from latentsmith.training.trainer import Trainer
+from latentsmith.runtime.runs import RunFolder
 
 LABELS = {True: "checkpointed", False: "not checkpointed"}
 CLOCKS = {"wall": time.perf_counter, "cpu": time.process_time}
-QUIET = {"rank": 16, "preview_every": 0, "validate_every": 0, "square": True}
 # Only the transformer, which is the least that a plain script could load, in bfloat16 and checkpointed.
 THEIR_COMMAND = f"""
 import sys, torch
@@ -49,73 +47,40 @@ optimizer.step()
 
 def speed(folder: Path, options: argparse.Namespace) -> None:
     """Each of our steps is followed by theirs on the same batch, so both sides meet the same load on the machine."""
-    model, photos = stock.write("klein", folder / "model"), write_photos(folder / "photos", 2)
-    shape = KLEIN_4B | {"num_attention_heads": options.heads, "joint_attention_dim": 48}
+    release, device = RELEASES["klein-4b"], torch.device(options.device)
+    shape = {"num_attention_heads": options.heads, "joint_attention_dim": 48}
     shape |= dict(zip(("num_layers", "num_single_layers"), options.blocks, strict=True))
-    replace_network(model / "transformer", lambda: diffusers.Flux2Transformer2DModel(**shape))
+    parts = release.parts | {"text_encoder": release.parts["text_encoder"] | {"hidden_size": 16}}
+    family = open_random(
+        write_configs(release._replace(denoiser=release.denoiser | shape, parts=parts), folder), device
+    )
+    placement = family.placement(options.device, options.dtype)
+    lessons = {
+        label: Lesson.of(family, placement, options.resolution, {**EAGER, "gradient_checkpointing": on, "lr": 1e-9})
+        for on, label in LABELS.items()
+    }
     print(f"width {128 * options.heads}, {options.blocks} blocks, {options.resolution} px")
-    for recomputes in (True, False):
-        times = race(model, photos, folder / f"run-{recomputes}", recomputes, options)
-        for name in list(times)[1:]:
-            ratio = statistics.median(theirs / ours for ours, theirs in zip(times["ours"], times[name], strict=True))
-            medians = (statistics.median(times[side]) for side in ("ours", name))
-            print(f"ours {LABELS[recomputes]}: {next(medians):.2f} s; peft {name}: {next(medians):.2f} s; {ratio:.2f}x")
-
-
-def race(model: Path, photos: Path, run: Path, recomputes: bool, options: argparse.Namespace) -> dict[str, list[float]]:
-    device, dtype, our_step = torch.device(options.device), DTYPES[options.dtype], Trainer.train_step
-    pipeline, times, theirs = stock.load(model), {"ours": []}, {}
-    network = pipeline.transformer.to(device, dtype)
-
-    def timed(side: str, function):
-        started = CLOCKS[options.clock]()
-        result = function()
-        times.setdefault(side, []).append(CLOCKS[options.clock]() - started)
-        return result
-
-    def their_step(batch) -> float:
-        hidden = {"hidden": batch.conditioning["hidden"].to(device, dtype)}
-        moved = batch._replace(clean=batch.clean.to(device), noise=batch.noise.to(device), conditioning=hidden)
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32), device:
-            loss = plain.losses(pipeline, moved).float().mean()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(theirs["weights"], 1.0)
-        theirs["optimizer"].step()
-        theirs["optimizer"].zero_grad()
-        return loss.item()
-
-    def ours(trainer: Trainer, batches) -> dict:
-        if not theirs:
-            theirs["weights"] = list(plain.adapt(pipeline, trainer.parameters, 16, 16).values())
-            diffusers.training_utils.cast_training_params(network)
-            theirs["optimizer"] = torch.optim.AdamW(theirs["weights"], lr=1e-9)
-        theirs["batches"] = batches
-        return timed("ours", lambda: our_step(trainer, batches))
-
-    def log(metrics: Metrics, step: int, **result: float) -> None:
-        """Outside our step, so that nothing which it sets for the process applies to theirs."""
-        for checkpointed in dict.fromkeys((recomputes, True)):
-            (network.enable_gradient_checkpointing if checkpointed else network.disable_gradient_checkpointing)()
-            loss = timed(LABELS[checkpointed], lambda: their_step(*theirs["batches"]))
-            assert math.isclose(loss, result["loss"], rel_tol=2e-2), (loss, result)
-
-    settings = QUIET | {"steps": options.steps + 1, "resolution": options.resolution, "lr": 1e-9}
-    with mock.patch.object(Trainer, "train_step", ours), mock.patch.object(Metrics, "log", log):
-        latentsmith.train(
-            photos,
-            model,
-            run,
-            gradient_checkpointing=recomputes,
-            device=options.device,
-            dtype=options.dtype,
-            **settings,
-        )
-    return {side: seconds[1:] for side, seconds in times.items()}  # The first step warms both sides up.
+    for label, lesson in lessons.items():
+        sides = {"ours": OurStep(lesson, lesson.plan())} | {n: PlainStep(lessons[n]) for n in (label, LABELS[True])}
+        times = {name: [] for name in sides}
+        for _ in range(options.steps + 1):
+            losses = []
+            for name, step in sides.items():
+                stepped, seconds = timed(step, device, CLOCKS[options.clock])
+                times[name].append(seconds)
+                losses.append(stepped.loss)
+            assert math.isclose(min(losses), max(losses), rel_tol=2e-2), losses
+        ours = times.pop("ours")[1:]  # The first step warms each side up.
+        for name, (_, *theirs) in times.items():
+            ratio = statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
+            medians = map(statistics.median, (ours, theirs))
+            print(f"ours {label}: {next(medians):.2f} s; peft {name}: {next(medians):.2f} s; {ratio:.2f}x")
 
 
 def memory(folder: Path, options: argparse.Namespace) -> None:
     """The whole command on a released-size klein-4B, with an empty store. It needs 16 GB of disk, and Linux."""
-    model, photos = write_klein_4b(folder / "model"), write_photos(folder / "photos", 1)
+    model, photos = write_model("klein-4b", folder / "model"), folder / "photos"
+    write_photos(photos, 1, (256, 256))
 
     def measured(name: str, *command) -> list[str]:
         done = measure(*command)
@@ -126,7 +91,8 @@ def memory(folder: Path, options: argparse.Namespace) -> None:
     flags = ["--quantize=int8", "--quantize-text=int8", "--resolution=256", "--steps=2", "--square", "--json"]
     flags += ["--preview-every=0", "--validate-every=0", "--device", options.device, "--dtype", options.dtype]
     lines = measured("ours", OUR_COMMAND, "train", photos, "--model", model, "--out", folder / "run", *flags)
-    print(json.loads(lines[0])["memory"], "seconds a step:", metric(folder / "run", "seconds"))
+    logged = map(json.loads, RunFolder(folder / "run").metrics.read_text().splitlines())
+    print(json.loads(lines[0])["memory"], "seconds a step:", [each["seconds"] for each in logged if "seconds" in each])
     measured("diffusers and peft, one step", THEIR_COMMAND, model / "transformer", options.device)
 
 

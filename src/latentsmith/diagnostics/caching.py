@@ -73,7 +73,9 @@ def plain_pictures(family: Family, placement: Placement, resolution: int) -> Cal
     @torch.no_grad()
     def encode(path: Path) -> torch.Tensor:
         with Image.open(path) as photo:
-            square = ImageOps.fit(photo.convert("RGB"), (resolution, resolution), Image.Resampling.LANCZOS)
+            scaled = ImageOps.cover(photo.convert("RGB"), (resolution, resolution), Image.Resampling.LANCZOS)
+        left, top = ((side - resolution) // 2 for side in scaled.size)
+        square = scaled.crop((left, top, left + resolution, top + resolution))
         pixels = torch.from_numpy(np.array(square)).permute(2, 0, 1)[None].contiguous().to(placement.device)
         latents: torch.Tensor = encoder(pixels / 127.5 - 1)["mean"][0].cpu()
         return latents

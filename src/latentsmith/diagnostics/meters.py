@@ -19,13 +19,15 @@ def synchronize(device: torch.device) -> None:
         torch.mps.synchronize()
 
 
-def timed(function: Callable[[], Result], device: torch.device) -> tuple[Result, float]:
+def timed(
+    function: Callable[[], Result], device: torch.device, clock: Callable[[], float] = time.perf_counter
+) -> tuple[Result, float]:
     """The seconds include all the work that it queues on the device, and none that was queued before."""
     synchronize(device)
-    started = time.perf_counter()
+    started = clock()
     result = function()
     synchronize(device)
-    return result, time.perf_counter() - started
+    return result, clock() - started
 
 
 class PeakMemory:
