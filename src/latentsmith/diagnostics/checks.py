@@ -1,4 +1,4 @@
-"""Running each stage on a tiny model, and comparing it with plain diffusers and peft in float32 on the CPU."""
+"""Running each stage on a tiny model, and comparing it with the plainest way to compute the same, on the CPU."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
@@ -76,7 +76,7 @@ def check_step(mode: Mode, subject: Subject, scratch: Path) -> Difference:
     """AdamW's first update has only the gradient's signs, so it is compared with the CPU's from the same gradient."""
     family, placement = subject.open()
     require(mode, placement)
-    lesson = Lesson.of(family, placement, subject.resolution, {**mode, "gradient_checkpointing": True})
+    lesson = Lesson.of(family, placement, subject.resolution, {"gradient_checkpointing": True, **mode})
     step, (their_loss, their_gradients) = OurStep(lesson, lesson.plan()), _plain_step(subject.on_cpu())
     before = _copied(step.parameters)
     loss, gradients = _gradients(step)
@@ -95,10 +95,10 @@ def _copied(tensors: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 
 
 def _gradients(step: OurStep | PlainStep) -> tuple[float, Tensors]:
-    """With the loss. They are as the optimizer gets them, with their size from before they were clipped."""
+    """With the loss. They are as the optimizer gets them, and it gets none from a step that overflowed."""
     seen: dict[str, torch.Tensor] = {}
     with register_optimizer_step_pre_hook(
-        lambda *_: seen.update(_copied({name: each.grad for name, each in step.parameters.items()}))
+        lambda *_: seen.update(_copied({name: p.grad for name, p in step.parameters.items() if p.grad is not None}))
     ):
         return first_update(step).loss, seen
 
@@ -133,13 +133,15 @@ def check_sampling(subject: Subject, scratch: Path) -> Difference:
 
 UNCLIPPED: Mode = {**EAGER, "max_grad_norm": 1e30}  # Clipping would hide a gradient of the wrong size.
 STEPS: dict[str, Mode] = {
-    "eager": {},
+    "eager": {"gradient_checkpointing": False},
+    "checkpointed": {},
     "int8": {"quantize": "int8"},
     "fp8": {"quantize": "fp8"},
     "nf4": {"quantize": "nf4"},
     "int8-w8a8-forward": {"quantize": "int8", "w8a8": "forward"},
     "int8-w8a8-both": {"quantize": "int8", "w8a8": "both"},
     "fp8-w8a8-forward": {"quantize": "fp8", "w8a8": "forward"},
+    "fp8-w8a8-both": {"quantize": "fp8", "w8a8": "both"},
     "offloaded": {"offload": 1.0},
     "compiled": {"compile": "on"},
     "compiled-w8a8": {"compile": "on", "quantize": "int8", "w8a8": "forward"},

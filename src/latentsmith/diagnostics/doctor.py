@@ -31,7 +31,9 @@ from latentsmith.runtime.progress import note
 LIBRARIES = ("diffusers", "transformers", "peft")
 MOST_MINUTES = 10_000
 ROW_SHARE = 1 / 3  # Of all the time, so that a row that hangs leaves some for the others.
+SPARE_SECONDS = 10  # For importing torch before, and tidying up after.
 SHORTEST_ROW = 3  # Seconds. With fewer left, none is begun.
+MORE_TIME = "Raise --minutes, or choose it with --only."
 # How far the first step's loss and gradient norm may be from the plain step's. This finds only gross faults: the
 # checks are the finer test.
 AGREEMENT = {"loss": 0.05, "grad_norm": 0.25}
@@ -60,11 +62,13 @@ def doctor(
         raise LatentsmithError("--no-gradient-checkpointing is for --speed. The checks always checkpoint.")
     machine = describe_machine()
     is_stranded = bool(machine["problem"]) and str(device or "cuda").startswith("cuda")
+    if is_stranded:  # At once, since the checks that follow take minutes on a CPU.
+        note(str(machine["problem"]))
     chosen = choose_placement("cpu" if is_stranded else device, None, torch.float32).device
     place = f"cuda:{chosen.index or 0}" if chosen.type == "cuda" else chosen.type
     gpus = [each["id"] for each in machine["devices"] if each["usable"] and each["id"] != "cpu" and not device]
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder, closing(Worker(Path(folder))) as worker:
-        visit = _Visit(worker, Path(folder), started + 60 * minutes, 60 * minutes * ROW_SHARE)
+        visit = _Visit(worker, Path(folder), started + 60 * minutes - SPARE_SECONDS, 60 * minutes * ROW_SHARE)
         subject = find_subject(model, visit.scratch, resolution, place, dtype)
         precision = dtype_name(choose_dtype(dtype, chosen, open_model(subject.folder).text.half_dtype))
         note(f"{'Timing' if speed else 'Checking'} {place}, for {minutes:g} minutes at most.")
@@ -75,6 +79,8 @@ def doctor(
     failures += [f"planning for {each['name']}" for each in choices if each["status"] == "failed"]
     failures += [f"{each['name']} on {each['model']}" for each in checks if each["status"] not in ("passed", "skipped")]
     failures += [each["name"] for each in timings if each["status"] == "failed"]
+    if checks and all(each["status"] == "skipped" for each in checks):
+        failures.append("nothing could be checked")
     if timings and not any("seconds" in each or each["status"] == "failed" for each in timings):
         failures.append("nothing could be timed")
     return DoctorSummary(
@@ -114,8 +120,9 @@ class _Visit:
 
     def _run(self, job: "partial[Any]") -> Outcome[Any]:
         if (left := self._deadline - time.monotonic()) < SHORTEST_ROW:
-            return Outcome(None, "out of time", "It was not begun. Raise --minutes, or choose it with --only.")
-        return self._worker.run(job, min(left, self._longest))
+            return Outcome(None, "out of time", f"It was not begun. {MORE_TIME}")
+        result, status, detail = self._worker.run(job, min(left, self._longest))
+        return Outcome(result, status, f"{detail} {MORE_TIME}" if status == "out of time" else detail)
 
     def choose(self, subject: Subject) -> Choice:
         plan, status, detail = self._run(partial(_plan, subject))
@@ -143,11 +150,14 @@ class _Visit:
                 found, status, detail = self._run(partial(ROWS[name].job, subject, self.scratch, checkpointing))
                 rows[name] = Timing(name=name, status=status, detail=detail, **found or Measures())
                 note(f"{name}: {found['seconds']:.3g} s each" if found else f"{name}: {status}. {detail}")
-        for name, row in rows.items():
-            if "seconds" in row and (against := ROWS[name].against):
-                _compare(row, rows[against], rows.get(PLAIN_COMPILED) if against == PLAIN else None)
-        first = [name for name in (PLAIN, PLAIN_COMPILED) if name in rows]
-        return [rows[name] for name in dict.fromkeys([*first, *sorted(rows, key=lambda n: ROWS[n].against != PLAIN)])]
+        # The plain steps, and then ours, and then caching.
+        shown = sorted(
+            rows, key=lambda name: 0 if name in (PLAIN, PLAIN_COMPILED) else 1 + (ROWS[name].against != PLAIN)
+        )
+        for name in shown:
+            if "seconds" in rows[name] and (against := ROWS[name].against):
+                _compare(rows[name], rows[against], rows.get(PLAIN_COMPILED) if against == PLAIN else None)
+        return [rows[name] for name in shown]
 
 
 def _compare(row: Timing, plain: Timing, compiled: Timing | None) -> None:

@@ -18,14 +18,12 @@ from latentsmith.diagnostics.summary import PLAIN, PLAIN_COMPILED, Measures
 from latentsmith.diagnostics.worker import NotRunError
 from latentsmith.errors import LatentsmithError
 from latentsmith.runtime.devices import Placement
-from latentsmith.runtime.kernels import why_no_compile
+from latentsmith.weights.compiling import choose_compiling
 from latentsmith.weights.fitting import measure_room
 from latentsmith.weights.loading import stock_outline
 
 FEWEST_STEPS, MOST_STEPS, STEPS_SECONDS = 3, 20, 3.0
 GPU_ITEMS, CPU_ITEMS = 32, 4  # Pictures or captions. A GPU needs enough to fill its batches.
-# These are compiled wherever that works, as a long run would be, and offloaded only if memory requires it.
-AS_FITS: dict[str, object] = {"compile": None, "offload": None}
 Job = Callable[[Subject, Path, bool], Measures]
 
 
@@ -42,7 +40,8 @@ def time_steps(mode: Mode, is_plain: bool, subject: Subject, scratch: Path, chec
     device = placement.device
     if mode:
         mode = {**EAGER, "gradient_checkpointing": checkpointing, **mode}
-        mode["compile"] = mode["compile"] or ("off" if why_no_compile(device, placement.dtype) else "on")
+        if mode["compile"] == "auto":  # As in a long run.
+            mode["compile"] = "on" if choose_compiling("auto", placement, repays=True).is_on else "off"
     require(mode, placement)
     lesson = Lesson.of(family, placement, subject.resolution, mode)
     plan = lesson.plan()
@@ -85,9 +84,8 @@ def time_plain_cache(kind: str, subject: Subject, scratch: Path, checkpointing: 
     photos = _photos(scratch, placement, (64, 64) if kind == "text" else caching.PHONE)
     if kind == "text":
         wholes = [stock_outline(tower.files.config, tower.files) for tower in family.text.towers]
-        _require_room(
-            sum(p.numel() for each in wholes for p in each.parameters()) * placement.dtype.itemsize, placement
-        )
+        count = sum(p.numel() for each in wholes for p in each.parameters())
+        _require_room(count * placement.dtype.itemsize, placement)
     with PeakMemory(placement.device) as peak:
         encode: Callable[[Path], object] = (
             caching.plain_captions(family, placement)
@@ -113,21 +111,28 @@ def _ours(**mode: object) -> Row:
     return Row(partial(time_steps, mode, False), PLAIN)
 
 
-# In the order that they run in, so that what is left out for lack of time matters least.
+def _quantized(form: str, **mode: object) -> Row:
+    """It is offloaded too if memory requires that, so that a small card has some figures."""
+    return _ours(quantize=form, offload=None, **mode)
+
+
+# In the order that they run in, so that what is left out for lack of time matters least. Compiling is most of the time.
 ROWS = {
     PLAIN: Row(partial(time_steps, EAGER, True)),
     "eager": _ours(**EAGER),
     "compiled": _ours(compile="on"),
-    "int8-w8a8-forward": _ours(**AS_FITS, quantize="int8", w8a8="forward"),
+    "int8-w8a8-forward": _quantized("int8", w8a8="forward", compile="auto"),
     PLAIN_COMPILED: Row(partial(time_steps, {"compile": "on"}, True), PLAIN),
     "plain-pictures": Row(partial(time_plain_cache, "latents")),
     "pictures": Row(partial(time_our_cache, "latents"), "plain-pictures"),
     "plain-captions": Row(partial(time_plain_cache, "text")),
     "captions": Row(partial(time_our_cache, "text"), "plain-captions"),
-    "int8-w8a8-both": _ours(**AS_FITS, quantize="int8", w8a8="both"),
+    "offloaded": _ours(offload=0.5),
+    "int8": _quantized("int8"),
+    "fp8": _quantized("fp8"),
+    "nf4": _quantized("nf4"),
     "defaults": _ours(),
-    "offloaded": _ours(**AS_FITS | {"offload": 0.5}),
-    "int8": _ours(**AS_FITS, quantize="int8"),
-    "fp8-w8a8-forward": _ours(**AS_FITS, quantize="fp8", w8a8="forward"),
-    "fp8": _ours(**AS_FITS, quantize="fp8"),
+    "int8-w8a8-both": _quantized("int8", w8a8="both", compile="auto"),
+    "fp8-w8a8-forward": _quantized("fp8", w8a8="forward", compile="auto"),
+    "int8-compiled": _quantized("int8", compile="on"),
 }

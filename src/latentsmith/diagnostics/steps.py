@@ -59,11 +59,8 @@ class Lesson(NamedTuple):
 
     @classmethod
     def of(cls, family: Family, placement: Placement, resolution: int, mode: Mode) -> "Lesson":
-        given = TrainSettings.given(resolution=resolution, **mode)
-        settings, generator = (
-            resolve(given, family, placement, Team(placement.device)),
-            torch.Generator().manual_seed(0),
-        )
+        given, generator = TrainSettings.given(resolution=resolution, **mode), torch.Generator().manual_seed(0)
+        settings = resolve(given, family, placement, Team(placement.device))
 
         def draw(*shape: int) -> torch.Tensor:
             return torch.randn(shape, generator=generator)
@@ -73,10 +70,8 @@ class Lesson(NamedTuple):
             rows, *columns = network.get_parameter(f"{path}.weight").shape
             down, up = draw(rank, *columns), draw(rows, rank, *(1 for _ in columns[1:]))
             start[path] = Factors(down / math.sqrt(math.prod(columns)), up * START_CHANGE / math.sqrt(rank))
-        side, told = (
-            resolution // family.autoencoder.reduction,
-            family.settings_conditioning((resolution,) * 2, 1, False),
-        )
+        side = resolution // family.autoencoder.reduction
+        told = family.settings_conditioning((resolution, resolution), 1, False)
         clean, noise = draw(2, 1, family.autoencoder.channels, side, side)
         text = {name: draw(*shape).to(placement.dtype) for name, shape in family.text.shapes.items()}
         conditioning = {name: tensor[None] for name, tensor in (text | told).items()}

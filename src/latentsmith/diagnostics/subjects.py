@@ -11,6 +11,7 @@ from latentsmith.diagnostics.random_models import RELEASES, open_random, write_c
 from latentsmith.errors import LatentsmithError, did_you_mean
 from latentsmith.families.base import Family
 from latentsmith.families.registry import ALIASES, FAMILIES, open_model
+from latentsmith.runtime.cuda_memory import configure_allocator
 from latentsmith.runtime.devices import Placement
 from latentsmith.runtime.files import PathLike, absolute
 
@@ -31,6 +32,7 @@ class Subject:
         placement = family.placement(self.device, self.dtype)
         if placement.device.type == "cuda":  # Streams, and kernels that are compiled, go to the current one.
             torch.cuda.set_device(placement.device.index or 0)
+        configure_allocator(placement.device)
         return family, placement
 
     def on_cpu(self) -> "Subject":

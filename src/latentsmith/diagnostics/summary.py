@@ -1,6 +1,7 @@
 """What `doctor` returns, and the same as Markdown. It imports no torch."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
@@ -11,6 +12,7 @@ if TYPE_CHECKING:
 
 Status = Literal["passed", "failed", "skipped", "out of memory", "out of time"]
 PLAIN, PLAIN_COMPILED = "plain", "plain-compiled"
+TIMING_HEADS = ("Mode", "Time", "Against plain", "Against plain-compiled", "First step", "Planned", "Peak", "Notes")
 
 
 class Row(TypedDict):
@@ -26,7 +28,7 @@ class Choice(Row):
 
 
 class Check(Row):
-    """`error` is relative to plain diffusers and peft in float32 on the CPU."""
+    """`error` is relative to the CPU's result in float32."""
 
     model: str
     error: float | None
@@ -89,7 +91,7 @@ def markdown(summary: DoctorSummary) -> str:
     if machine["problem"]:
         parts.append(f"**Problem:** {machine['problem']}")
     if summary["checks"]:
-        parts.append(f"Checks on {summary['device']}, against plain diffusers and peft in float32 on the CPU:")
+        parts.append(f"Checks on {summary['device']}, against the CPU in float32:")
         parts.append(_table(("Check", "Model", "Error", "Limit", "Result"), map(_check, summary["checks"])))
     if summary["timings"]:
         blocks = "every block" if summary["gradient_checkpointing"] else "no block"
@@ -97,19 +99,13 @@ def markdown(summary: DoctorSummary) -> str:
             f"{job} on {summary['device']} in {summary['dtype']}, rank 16, batch 1. Plain is diffusers and peft. "
             f"Every step but `defaults` checkpoints {blocks}."
         )
-        heads = (
-            "Mode",
-            "Time each",
-            "Against plain",
-            "Against plain-compiled",
-            "First step",
-            "Planned",
-            "Peak",
-            "Notes",
-        )
-        parts.append(_table(heads, map(_timing, summary["timings"])))
-    verdict = f"Failed: {_text(', '.join(summary['failures']))}" if summary["failures"] else "Nothing failed"
-    return "\n\n".join([*parts, f"{verdict}. It took {summary['seconds']:.0f} s."])
+        parts.append(_table(TIMING_HEADS, map(_timing, summary["timings"])))
+    counts = Counter(row["status"] for row in (*summary["checks"], *summary["timings"]))
+    tally = [f"{count} {status}" for status, count in counts.items()] or ["Nothing was run"]
+    parts.append(f"{', '.join(tally)}, in {summary['seconds']:.0f} s.")
+    if summary["failures"]:
+        parts.append(f"**Failed:** {_text(', '.join(summary['failures']))}.")
+    return "\n\n".join(parts)
 
 
 def _check(check: Check) -> tuple[str, ...]:
