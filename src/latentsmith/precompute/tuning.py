@@ -49,13 +49,13 @@ class TunedEncoder:
         assert self._choice is not None
         layout, split = self._choice
         parts = [self._encoder(part.contiguous(memory_format=layout)) for part in pixels.split(split or len(pixels))]
-        return {name: torch.cat([part[name] for part in parts]).cpu() for name in parts[0]}
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
     def _seconds(self, pixels: torch.Tensor, layout: torch.memory_format, split: int | None) -> float:
         self._choose(layout, split)
-        self._run(pixels)  # The first run of a shape picks its kernels.
-        started = time.perf_counter()
-        self._run(pixels)
+        for _ in range(2):  # The first run of a shape picks its kernels.
+            started = time.perf_counter()
+            self._run(pixels)["mean"].cpu()  # The copy waits for the device.
         return time.perf_counter() - started
 
 

@@ -20,6 +20,7 @@ from latentsmith.families.autoencoder import Autoencoder
 from latentsmith.families.text import TextModel
 from latentsmith.precompute.encoding import BatchEncoder, Encode, Item, Tensors
 from latentsmith.precompute.scanning import MASK, Picture, picture_digest, slots
+from latentsmith.precompute.transfers import upload
 from latentsmith.precompute.tuning import TunedEncoder
 from latentsmith.runtime.cuda_memory import configure_allocator
 from latentsmith.runtime.devices import Placement, dtype_name
@@ -34,6 +35,7 @@ BATCH_PIXELS, MAX_PICTURES = 2 * 1024 * 1024, 32  # The most that one batch hold
 BATCH_VALUES, MAX_CAPTIONS = 64 * 2**20, 16
 TASK_CAPTIONS = 16
 TEXT_WORKING = 12  # Times the result. A language model keeps the output of every layer, and three are joined.
+PICTURE_WORKING = 6  # Times the output of the VAE's first convolution: five by count, and one for cuDNN's work space.
 EXACT_WEIGHTS = Wishes(quantize="none")
 
 
@@ -65,6 +67,11 @@ class Work(ABC):
     @abstractmethod
     def recipe(self) -> dict[str, Any]: ...
 
+    @property
+    @abstractmethod
+    def working_bytes(self) -> int:
+        """To encode one item."""
+
     def _cpu_batch(self) -> int:
         return 1  # It is as fast, and no result then depends on what else was in its batch.
 
@@ -87,8 +94,10 @@ class Work(ABC):
 
     def encoder(self, device: torch.device) -> BatchEncoder:
         configure_allocator(device)
-        size = self.batch_size or (self._cpu_batch() if device.type == "cpu" else self._gpu_batch())
-        return BatchEncoder(self._load, Placement(device, self.dtype), size)
+        placement = Placement(device, self.dtype)
+        if self.batch_size or device.type == "cpu":
+            return BatchEncoder(self._load, placement, self.batch_size or self._cpu_batch())
+        return BatchEncoder(self._load, placement, self._gpu_batch(), self.working_bytes)
 
     def run(self, encoders: Sequence[BatchEncoder], tasks: Iterable[Task], tag: str = "") -> Iterator[Outcome]:
         """Encode and store every wanted entry. All encoders draw on one stream, so one tar keeps them all busy."""
@@ -123,6 +132,12 @@ class PictureWork(Work):
     def stored_bytes(self, picture: Picture) -> int:
         return sum(math.prod(shape) * dtype.itemsize for shape, dtype in self.tensors(picture).values())
 
+    @property
+    def working_bytes(self) -> int:
+        vae = self.autoencoder
+        side, channels = min(self.resolution, vae.tile or self.resolution), vae.component.config["block_out_channels"]
+        return int(PICTURE_WORKING * channels[0] * side**2 * self.dtype.itemsize)
+
     def _gpu_batch(self) -> int:
         return min(max(BATCH_PIXELS // self.resolution**2, 1), MAX_PICTURES)
 
@@ -130,7 +145,7 @@ class PictureWork(Work):
         encoder = TunedEncoder(self.autoencoder.load_encoder(placement), placement, may_split=self.batch_size is None)
 
         def encode(arrays: list[Any]) -> list[Tensors]:
-            batch = encoder(torch.from_numpy(np.stack(arrays)).to(placement.device).permute(0, 3, 1, 2) / 127.5 - 1)
+            batch = encoder(upload(torch.from_numpy(np.stack(arrays)), placement.device).permute(0, 3, 1, 2) / 127.5 - 1)
             return [{name: tensor[index] for name, tensor in batch.items()} for index in range(len(arrays))]
 
         return encode
@@ -183,7 +198,6 @@ class CaptionWork(Work):
 
     @property
     def working_bytes(self) -> int:
-        """To encode one caption. A batch of several is halved until it fits."""
         return TEXT_WORKING * sum(map(math.prod, self.text.shapes.values())) * self.dtype.itemsize
 
     def quantized_to_fit(self, wishes: Wishes, device: torch.device, processes: int = 1) -> "CaptionWork":
