@@ -53,6 +53,7 @@ class AnyLanguageTower(LanguageTower):
         options: dict[str, Any] = {
             "config": self.reading.cut_config(self.files.config, spare=1),
             "dtype": placement.dtype,
+            "variant": self.files.variant,
         }
         with LOADING, quietly():  # It would list every layer that was left out.
             transformers.logging.disable_progress_bar()

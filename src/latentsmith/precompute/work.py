@@ -27,6 +27,7 @@ from latentsmith.runtime.devices import Placement, dtype_name
 from latentsmith.runtime.threads import WORKERS, fan_out, map_ahead
 from latentsmith.store.shelf import Shelf, Store
 from latentsmith.store.writer import Writer
+from latentsmith.weights.component import Component, keep_variants
 from latentsmith.weights.fitting import EXACT, Bulk, Wishes, fit, measure_room, place
 
 CHANGED = "changed, or could not be read again, while it was being cached"
@@ -67,6 +68,9 @@ class Work(ABC):
     @abstractmethod
     def recipe(self) -> dict[str, Any]: ...
 
+    @abstractmethod
+    def _parts(self) -> list[Component]: ...
+
     @property
     @abstractmethod
     def working_bytes(self) -> int:
@@ -90,6 +94,8 @@ class Work(ABC):
 
     @cached_property
     def shelf(self) -> Shelf:
+        """One that the store has already is worth more than a smaller download."""
+        keep_variants(self._parts(), lambda: self.find_shelf().name in self.store.folders(self.kind))
         return self.find_shelf()
 
     def encoder(self, device: torch.device) -> BatchEncoder:
@@ -121,6 +127,9 @@ class PictureWork(Work):
     def recipe(self) -> dict[str, Any]:
         return self.autoencoder.recipe() | {"preprocessing": images.VERSION}
 
+    def _parts(self) -> list[Component]:
+        return [self.autoencoder.component]
+
     def tensors(self, picture: Picture) -> dict[str, tuple[list[int], torch.dtype]]:
         """The shape and dtype of each that is stored."""
         vae = self.autoencoder
@@ -145,7 +154,9 @@ class PictureWork(Work):
         encoder = TunedEncoder(self.autoencoder.load_encoder(placement), placement, may_split=self.batch_size is None)
 
         def encode(arrays: list[Any]) -> list[Tensors]:
-            batch = encoder(upload(torch.from_numpy(np.stack(arrays)), placement.device).permute(0, 3, 1, 2) / 127.5 - 1)
+            batch = encoder(
+                upload(torch.from_numpy(np.stack(arrays)), placement.device).permute(0, 3, 1, 2) / 127.5 - 1
+            )
             return [{name: tensor[index] for name, tensor in batch.items()} for index in range(len(arrays))]
 
         return encode
@@ -188,6 +199,9 @@ class CaptionWork(Work):
 
     def recipe(self) -> dict[str, Any]:
         return self.text.recipe() | ({} if self.wishes.quantize == "none" else {"quantize": self.wishes.quantize})
+
+    def _parts(self) -> list[Component]:
+        return [tower.files for tower in self.text.towers]
 
     def stored_bytes(self, captions: Iterable[str], count: int) -> int:
         """For `count` captions, judging by a thousand or so from all through them."""

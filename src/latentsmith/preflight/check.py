@@ -23,6 +23,7 @@ from latentsmith.training.preparing import open_datasets
 from latentsmith.training.resolving import resolve
 from latentsmith.training.resuming import recorded_dtype
 from latentsmith.training.team import Team
+from latentsmith.training.variants import keep_run_variants
 
 USUAL_RESOLUTION, USUAL_MULTIPLE = 1024, 8  # With no model.
 
@@ -60,6 +61,9 @@ def check(
         if family:
             with problems.noted():
                 check_devices(given.device)
+            with problems.noted():
+                if run:
+                    keep_run_variants(run, given, family, placement, Team(placement.device))
             with problems.noted():
                 findings["truncated"] = list(survey.truncated(family.text))
             needs = Rehearsal(survey, family, given, placement, run, problems).needs()

@@ -1,9 +1,11 @@
 """One part of a model, such as its VAE or its tokenizer: a folder of a repository."""
 
 import posixpath
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ WEIGHT_FILES = [
     for stem in stems
     for name in (f"{stem}{variant}.{kind}", f"{stem}.{kind}.index{variant}.json")
 ]
+HALF = (0.4, 0.7)  # The size of a float16 copy of float32 weights, beside theirs. Headers and integers do not shrink.
 TOKENIZER_FILES = (
     *("tokenizer.json", "vocab.json", "merges.txt", "spiece.model", "tokenizer.model"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
@@ -85,15 +88,46 @@ class Component:
             raise LatentsmithError(f"The config.json of {self} lacks {name!r}.")
         return settings[name]
 
+    @property
+    def variants(self) -> list[str]:
+        """The weight files or indexes that would serve. The first is read, whatever is downloaded meanwhile."""
+        known, folder = self.repository.variants, self._file("")
+        if folder not in known:
+            known[folder] = self._find_variants()
+        return known[folder]
+
+    def _find_variants(self) -> list[str]:
+        """float32 weights and their `.fp16` copy, the lesser download first. With none to make, that is float32."""
+        names = list(filter(self._has, WEIGHT_FILES))
+        halves = [name for name in names[1:] if ".fp16" in name and (".bin" in name) == (".bin" in names[0])]
+        whole: dict[str, list[str]] = {}
+        for name in (names[0], halves[0]) if halves else ():
+            with suppress(LatentsmithError):  # Offline, an index may be here without its shards.
+                whole[name] = list(map(self._file, self._files_of(name)))
+        if len(whole) < 2:
+            return list(whole) or names[:1]
+        repository = self.repository
+        plain, half = (sum(map(repository.size, files)) for files in whole.values())
+        # A bucket gives no digests, so there is no telling which of its variants a store or a run was made with.
+        if not (repository.lists_digests and HALF[0] * plain < half < HALF[1] * plain):
+            return names[:1]
+        return sorted(whole, key=lambda name: sum(repository.to_download(file).bytes for file in whole[name]))
+
     def _weights_name(self) -> str:
-        name = next((name for name in WEIGHT_FILES if self._has(name)), None)
-        if name is None:
+        if not self.variants:
             raise self.repository.missing(self._file("*.safetensors"))
-        return name
+        return self.variants[0]
+
+    @property
+    def variant(self) -> str | None:
+        """As `from_pretrained` takes it."""
+        return next((each for each in ("fp16", "bf16") if f".{each}." in self._weights_name()), None)
 
     def weight_files(self, wanted: Callable[[str], bool] = lambda key: True) -> list[str]:
         """The files that hold the wanted tensors. Other shards are never downloaded."""
-        name = self._weights_name()
+        return self._files_of(self._weights_name(), wanted)
+
+    def _files_of(self, name: str, wanted: Callable[[str], bool] = lambda key: True) -> list[str]:
         if not name.endswith(".json"):
             return [name]
         shards = sorted({shard for key, shard in self.read_json(name).get("weight_map", {}).items() if wanted(key)})
@@ -158,6 +192,21 @@ class Component:
             name: essential(self.read_json(name)) if "config" in name else self.repository.digest(self._file(name))
             for name in self.tokenizer_files()
         }
+
+
+def keep_variants(parts: Sequence[Component], was_used: Callable[[], bool]) -> None:
+    """Hold the parts, for good, to the first of their variants with which `was_used` is true. With none, do nothing."""
+    offered = [list(part.variants) for part in parts]
+    if all(len(names) < 2 for names in offered):
+        return
+    for choice in product(*([[name] for name in names] or [[]] for names in offered)):
+        for part, names in zip(parts, choice, strict=True):
+            part.variants[:] = names
+        with suppress(LatentsmithError):  # A damaged file is reported if it is the one to be read.
+            if was_used():
+                return
+    for part, names in zip(parts, offered, strict=True):
+        part.variants[:] = names
 
 
 def tokenizer_folder(encoder_folder: str) -> str:

@@ -16,6 +16,8 @@ from latentsmith.weights.repository import NOTED_BYTES, Download, Repository
 class Remote(Repository):
     """With `only`, just that file of the folder is looked for."""
 
+    lists_digests = False
+
     def __init__(self, url: str, downloads: Path | None, only: str | None = None) -> None:
         self.name = url.rstrip("/")
         self._filesystem, root = open_filesystem(url)

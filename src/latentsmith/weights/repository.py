@@ -28,11 +28,17 @@ class Repository(ABC):
     """`name` finds the same files again from any working folder. File names use forward slashes."""
 
     name: str
+    lists_digests = True  # Whether its weights can be identified without downloading them.
 
     @property
     @abstractmethod
     def files(self) -> frozenset[str]:
         """Every file, down to one folder deep at least."""
+
+    @cached_property
+    def variants(self) -> dict[str, list[str]]:
+        """What each folder's `Component.variants` came to. It is kept here to go along to other processes."""
+        return {}
 
     @abstractmethod
     def fetch(self, file: str) -> Path:

@@ -1,0 +1,44 @@
+"""Reading the same variant of a model's weights as a run began with, in every process and on any machine."""
+
+import json
+from contextlib import suppress
+
+from latentsmith.errors import LatentsmithError
+from latentsmith.families.base import Family
+from latentsmith.precompute.work import PictureWork
+from latentsmith.runtime.devices import Placement
+from latentsmith.runtime.runs import RunFolder
+from latentsmith.runtime.tensor_files import open_tensors
+from latentsmith.store.entries import content_key
+from latentsmith.store.shelf import Store
+from latentsmith.training.checkpoints import STATE
+from latentsmith.training.settings import TrainSettings
+from latentsmith.training.team import Team
+from latentsmith.weights.component import keep_variants
+
+
+def keep_run_variants(
+    run: RunFolder, settings: TrainSettings, family: Family, placement: Placement, team: Team
+) -> None:
+    """Every process calls it, before any weights are read."""
+    denoiser, vae, text = family.denoiser_files, family.autoencoder, [tower.files for tower in family.text.towers]
+    parts = [denoiser, vae.component, *text]
+
+    def choose() -> list[list[str]]:
+        if inputs := _recorded_inputs(run):
+            pictures = PictureWork(Store(settings.store), placement.dtype, None, vae.tiled(settings.vae_tile), 0)
+            keep_variants([denoiser], lambda: content_key(denoiser.identity()) == inputs.get("denoiser"))
+            keep_variants([vae.component], lambda: pictures.find_shelf().name == inputs.get("vae"))
+            keep_variants(text, lambda: content_key(family.text.recipe()) == inputs.get("text encoder"))
+        return [part.variants for part in parts]
+
+    for part, variants in zip(parts, team.lead(choose), strict=True):
+        part.variants[:] = variants
+
+
+def _recorded_inputs(run: RunFolder) -> dict[str, str]:
+    """From the header of any checkpoint. Resuming reports those that are damaged."""
+    for path in sorted(run.checkpoints.glob(f"step-*/{STATE}"), reverse=True):
+        with suppress(LatentsmithError, KeyError, TypeError, ValueError), open_tensors(path) as file:
+            return dict(json.loads(file.metadata()["inputs"]))
+    return {}
