@@ -37,7 +37,8 @@ def test_a_checkout_is_named_whether_or_not_it_was_installed():
     assert extras.install_command("ray") == f'pip install --editable "{Path(__file__).parents[1]}[ray]"'
 
 
-def test_a_copy_from_git_keeps_its_commit(advised):
+def test_a_copy_from_git_keeps_its_commit(advised, tmp_path):
+    assert advised(GIT | {"url": tmp_path.as_uri()}) == f"git+file://localhost{tmp_path}@{COMMIT}"
     assert advised(GIT) == f"git+{GIT['url']}@{COMMIT}"
     assert advised(GIT | {"subdirectory": "tool"}) == f"git+{GIT['url']}@{COMMIT}#subdirectory=tool"
 

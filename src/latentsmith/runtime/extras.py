@@ -35,6 +35,7 @@ def _installed_from() -> str | None:
     if url.startswith("file:") and not Path(url2pathname(urlsplit(url).path)).exists():
         return None
     if vcs := origin.get("vcs_info"):
+        url = url.replace("file:///", "file://localhost/")  # The pip of Python 3.11 refuses git+ with no host.
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
     return str(url) + (f"#subdirectory={origin['subdirectory']}" if "subdirectory" in origin else "")
 
