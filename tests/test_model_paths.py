@@ -12,6 +12,7 @@ from test_export import LORAS
 import latentsmith
 from latentsmith import LatentsmithError
 from latentsmith.families.registry import ALIASES, open_model
+from latentsmith.runtime.hardware import device_name
 from latentsmith.sampling.request import parse_loras
 
 WINDOWS = [r"C:\a b.safetensors", "C:/models/x", "C://models/x", r"\\server\share\a.ckpt", r"models\x", "D:a.sft"]
@@ -64,4 +65,5 @@ def test_libraries_say_nothing(models, hub, tmp_path):
         for config in model.glob("*/*config.json"):
             stock.edit_json(config, from_a_later_version=True, torch_dtype="float32")
     done = forks.Job(sample_each, list(aliases), tmp_path / "downloads").finish()
-    assert (done.code, done.out, done.err) == (0, "", "")
+    ours_alone = f"Using cpu ({device_name('cpu')}) in float32.\n" * len(aliases)
+    assert (done.code, done.out, done.err) == (0, "", ours_alone)
