@@ -5,6 +5,7 @@ import os
 import re
 import time
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -19,11 +20,12 @@ from latentsmith.diagnostics import checks, speed, steps
 from latentsmith.diagnostics.meters import PeakMemory
 from latentsmith.diagnostics.privacy import anonymous
 from latentsmith.diagnostics.random_models import RELEASES, open_random, write_configs, write_weights
-from latentsmith.diagnostics.subjects import find_subject, tiny_subjects
+from latentsmith.diagnostics.subjects import find_subject
 from latentsmith.diagnostics.summary import markdown
 from latentsmith.diagnostics.worker import Worker, attempt
 from latentsmith.encoders.base import TextEncoder
 from latentsmith.errors import LatentsmithError
+from latentsmith.families.flux2 import Flux2Klein
 from latentsmith.families.saving import networks
 from latentsmith.lora.layers import LeanLinear
 from latentsmith.sampling import generate
@@ -39,9 +41,12 @@ def here(monkeypatch):
 
 @pytest.fixture(scope="module")
 def klein(tmp_path_factory):
-    subject = tiny_subjects(tmp_path_factory.mktemp("doctor"), "cpu", None)[-1]
-    write_weights(subject.folder)
-    return subject
+    """Narrower still than doctor's own."""
+    release, folder = Flux2Klein.miniature, tmp_path_factory.mktemp("doctor") / "klein"
+    narrow = release.denoiser | {"attention_head_dim": 16, "axes_dims_rope": [4] * 4}
+    return find_subject(
+        write_weights(write_configs(release._replace(denoiser=narrow), folder)), folder, None, "cpu", None
+    )
 
 
 def spoil(monkeypatch, owner, name, change):
@@ -159,6 +164,7 @@ def test_a_card_that_torch_cannot_use_is_a_failure(machine, words, cli, here, mo
 
 def test_speed_compares_like_with_like(here, klein, monkeypatch):
     monkeypatch.setattr(speed.caching, "PHONE", (200, 150))
+    monkeypatch.setattr(speed, "CPU_ITEMS", 2)
     summary = latentsmith.doctor(speed=True, model=klein.folder, only=["eager", "pictures", "captions"], device="cpu")
     rows = by_name(summary["timings"])
     assert list(rows) == ["plain", "eager", "plain-pictures", "pictures", "plain-captions", "captions"]
@@ -169,6 +175,23 @@ def test_speed_compares_like_with_like(here, klein, monkeypatch):
     assert rows["eager"]["plan"]["checkpointed_blocks"] == 3 and len(rows["eager"]["all_seconds"]) == 3
     assert summary["failures"] == [] and str(klein.folder.parent) not in json.dumps(summary)
     assert f"| {rows['eager']['ratio']:.2f}x |" in markdown(summary)
+
+
+def test_float16_is_checked_once_it_stops_overflowing(klein, tmp_path, monkeypatch):
+    scaler, start = torch.amp.GradScaler, 2.0**24
+    monkeypatch.setattr(torch.amp, "GradScaler", partial(scaler, init_scale=start, backoff_factor=2.0**-12))
+    taken, step = [], steps.OurStep.__call__
+    monkeypatch.setattr(steps.OurStep, "__call__", lambda self: taken.append(step(self)) or taken[-1])
+    found = checks.run_check("eager", replace(klein, dtype="float16"), tmp_path)
+    assert taken[0].grad_norm is None and found.error < found.limit
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("checkpointed", "bfloat16"), ("sampling", "bfloat16"), ("sampling", "float16")]
+)
+def test_the_dtypes_of_a_gpu_pass(name, dtype, klein, tmp_path):
+    found = checks.run_check(name, replace(klein, dtype=dtype), tmp_path)
+    assert checks.DTYPE_LIMITS[torch.float32] / 4 < found.error < found.limit
 
 
 def test_a_mode_that_goes_wrong_is_a_row_with_no_ratio(here, klein, monkeypatch):

@@ -20,7 +20,8 @@ from latentsmith.runtime.quiet import quietly
 from latentsmith.sampling.sample import sample
 
 Tensors = Mapping[str, torch.Tensor]
-PICTURES, PROMPT, SAMPLING_STEPS, GUIDANCE = 3, "a red house in the meadow at noon", 4, 2.0
+PICTURES, PROMPT, GUIDANCE = 3, "a red house in the meadow at noon", 2.0
+SAMPLING_STEPS = 2  # Unshifted, their times are exact in 16 bits. Random weights would magnify any rounding of those.
 # The relative error that is allowed for the dtype, plus that for each thing that rounds further. docs/doctor.md has
 # what was measured. In float32, an NVIDIA card rounds the inputs of convolutions as float16 would.
 DTYPE_LIMITS = {torch.float32: 2e-3, torch.float16: 0.02, torch.bfloat16: 0.08}

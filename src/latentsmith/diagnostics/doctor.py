@@ -138,7 +138,7 @@ class _Visit:
             if found and found.error > found.limit:
                 status, detail = "failed", f"The error in the {of} is more than rounding explains."
             seconds = round(time.monotonic() - started, 1)
-            note(f"{name} on {subject.name}: {status} {detail}".rstrip())
+            note(f"{name} on {subject.name}: {status}. {detail}".rstrip())
             yield Check(
                 name=name, model=subject.name, status=status, detail=detail, error=error, limit=limit, seconds=seconds
             )

@@ -15,7 +15,7 @@ from latentsmith.families.base import Family
 from latentsmith.lora.adapter import Factors
 from latentsmith.runtime.allocator import reusing_memory
 from latentsmith.runtime.devices import Placement
-from latentsmith.runtime.extras import install_command, is_installed
+from latentsmith.runtime.extras import is_installed
 from latentsmith.runtime.kernels import why_no_compile, why_no_w8a8
 from latentsmith.training.batches import Batch
 from latentsmith.training.memory import Load, MemoryPlan, plan_memory
@@ -39,7 +39,7 @@ def require(mode: Mode, placement: Placement) -> None:
     if form == "fp8" and device.type == "mps":
         reason = "Apple GPUs have no fp8."
     elif form == "nf4" and not is_installed("bitsandbytes"):
-        reason = f"nf4 needs bitsandbytes: {install_command('quant')}"
+        reason = "nf4 needs bitsandbytes, which the quant extra has."
     elif mode.get("w8a8") in ("forward", "both"):
         reason = why_no_w8a8(device, str(form))
     if reason is None and mode.get("compile") == "on":
@@ -59,8 +59,10 @@ class Lesson(NamedTuple):
 
     @classmethod
     def of(cls, family: Family, placement: Placement, resolution: int, mode: Mode) -> "Lesson":
-        given, generator = TrainSettings.given(resolution=resolution, **mode), torch.Generator().manual_seed(0)
+        # The time is then 500 of 1000, which 16 bits hold exactly. To random weights, 502 is quite another input.
+        given = TrainSettings.given(resolution=resolution, timesteps="uniform", **mode)
         settings = resolve(given, family, placement, Team(placement.device))
+        generator = torch.Generator().manual_seed(0)
 
         def draw(*shape: int) -> torch.Tensor:
             return torch.randn(shape, generator=generator)
@@ -139,7 +141,9 @@ class PlainStep:
     def __call__(self) -> Stepped:
         family, placement, settings, _, batch = self._lesson
         device, dtype = placement.device, placement.dtype
-        noised = family.process.add_noise(batch.clean.to(device), batch.noise.to(device), batch.quantile)
+        noised = family.process.add_noise(
+            batch.clean.to(device), batch.noise.to(device), batch.quantile, settings.timesteps
+        )
         conditioning = {name: tensor.to(device) for name, tensor in batch.conditioning.items()}
         with torch.autocast(device.type, dtype) if dtype != torch.float32 else torch.enable_grad():
             prediction = self._denoiser(noised.latents, noised.time, conditioning)

@@ -77,7 +77,9 @@ def _tiny_klein() -> Release:
     text = qwen3(32, 64, is_tied=True) | {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16}
     release = _release("tiny klein", KLEIN_INDEX, heads=2, double=1, single=2, text=text | {"vocab_size": 256})
     narrow = vae(PARTS["vae"], 32, (16, 16, 32, 64)) | {"layers_per_block": 1, "norm_num_groups": 8}
-    return release._replace(vae={"sample_size": 64}, parts={**release.parts, "vae": narrow})
+    return release._replace(
+        scheduler=bfl.PLAIN_SCHEDULE, vae={"sample_size": 64}, parts={**release.parts, "vae": narrow}
+    )
 
 
 def empirical_mu(tokens: int, steps: int) -> float:
