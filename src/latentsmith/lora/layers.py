@@ -19,5 +19,8 @@ class LeanLinear(Linear):  # type: ignore[misc]
             base = self.base_layer
             result = frozen_linear(rows, base.weight, base.bias) if type(base) is torch.nn.Linear else base(rows)
             up = self.lora_B[ADAPTER].weight.to(result.dtype)
-            result.addmm_(narrow.to(result.dtype), up.T, alpha=self.scaling[ADAPTER])
+            if torch.compiler.is_compiling():  # It would add to a copy. This sum goes into the kernel that follows.
+                result = result + self.scaling[ADAPTER] * (narrow.to(result.dtype) @ up.T)
+            else:
+                result.addmm_(narrow.to(result.dtype), up.T, alpha=self.scaling[ADAPTER])
         return result.view(*x.shape[:-1], -1)

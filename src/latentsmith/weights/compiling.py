@@ -20,6 +20,8 @@ MODES = ("auto", "on", "off")
 DYNAMO = {"recompile_limit": 256, "optimize_ddp": False}
 # The backward pass is compiled with the forward, so a failure comes while the block can still be run without.
 AUTOGRAD = {"force_non_lazy_backward_lowering": True}
+# It would make `addmm` of the sum of a LoRA's product and its layer's, which first copies the whole of one.
+INDUCTOR = {"pattern_matcher": False}
 
 
 def _run(forward: Callable[..., Any], block: nn.Module, is_checkpointed: bool, args: Any, kwargs: Any) -> Any:
@@ -59,7 +61,11 @@ class Compiler:
             note("Compiling the denoiser's blocks, which takes a minute or two unless it has been done before.")
         try:
             inputs = tree_map_only(torch.Tensor, _like_any_other, (args, kwargs))
-            with torch._dynamo.config.patch(DYNAMO), torch._functorch.config.patch(AUTOGRAD):
+            with (
+                torch._dynamo.config.patch(DYNAMO),
+                torch._functorch.config.patch(AUTOGRAD),
+                torch._inductor.config.patch(INDUCTOR),
+            ):
                 return self._compiled(forward, block, is_checkpointed, *inputs)
         except Exception as error:  # Dynamo, Inductor, Triton and the C compiler each have errors of their own.
             if is_out_of_memory(error):
