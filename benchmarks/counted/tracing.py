@@ -18,8 +18,10 @@ from torch._inductor.fx_passes import post_grad
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.virtualized import V
+import latentsmith.lora.layers  # noqa: F401
+
 PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten._int_mm, aten._scaled_mm, aten.convolution}
-PRODUCTS |= {aten.convolution_backward}
+PRODUCTS |= {aten.convolution_backward, torch.ops.latentsmith.add_product_}
 FREE = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view, torch.ops.prim.device}
 RTX_4090 = DeviceProperties("cuda", 0, 128, 89, 8, 65536, 1536, 1024, 32)
 THIN = 128  # A product with a side this short, as a LoRA's are, takes as long as moving its bytes.
@@ -47,7 +49,7 @@ class Trace(FakeGpu):
         touched = tensors(args, kwargs, result)
         if is_kernel(operator):
             if all(each.ndim == 2 for each in touched[-3:]) and min(min(each.shape) for each in touched[-3:]) <= THIN:
-                self.moved["thin"] += sum(map(size, touched))
+                self.moved["thin"] += sum(map(size, touched)) + (size(args[0]) if result is None else 0)
             if operator is aten.addmm.default and args[0].shape == result.shape:  # cuBLAS adds to a copy.
                 self.add("copy for addmm", 2 * result.nbytes)
         elif not (self.is_fused or operator.is_view or operator.overloadpacket in FREE):

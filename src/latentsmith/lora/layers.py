@@ -1,5 +1,7 @@
 """peft's linear LoRA layer, with a cheaper forward pass."""
 
+from typing import Any
+
 import torch
 from peft.tuners.lora import Linear
 
@@ -19,8 +21,28 @@ class LeanLinear(Linear):  # type: ignore[misc]
             base = self.base_layer
             result = frozen_linear(rows, base.weight, base.bias) if type(base) is torch.nn.Linear else base(rows)
             up = self.lora_B[ADAPTER].weight.to(result.dtype)
-            if torch.compiler.is_compiling():  # It would add to a copy. This sum goes into the kernel that follows.
-                result = result + self.scaling[ADAPTER] * (narrow.to(result.dtype) @ up.T)
+            if torch.compiler.is_compiling():
+                result = _AddProduct.apply(result, self.scaling[ADAPTER] * narrow.to(result.dtype), up)
             else:
                 result.addmm_(narrow.to(result.dtype), up.T, alpha=self.scaling[ADAPTER])
         return result.view(*x.shape[:-1], -1)
+
+
+@torch.library.custom_op("latentsmith::add_product_", mutates_args=["result"])
+def _add_product_(result: torch.Tensor, narrow: torch.Tensor, up: torch.Tensor) -> None:
+    result.addmm_(narrow, up.T)
+
+
+class _AddProduct(torch.autograd.Function):
+    """The compiler would have `addmm_` add to a copy. It runs an operator of ours in place, and drops the clone."""
+
+    @staticmethod
+    def forward(context: Any, result: torch.Tensor, narrow: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        context.save_for_backward(narrow, up)
+        _add_product_(result := result.clone(), narrow, up)
+        return result
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        narrow, up = context.saved_tensors
+        return gradient, gradient @ up, gradient.T @ narrow

@@ -20,7 +20,7 @@ MODES = ("auto", "on", "off")
 DYNAMO = {"recompile_limit": 256, "optimize_ddp": False}
 # The backward pass is compiled with the forward, so a failure comes while the block can still be run without.
 AUTOGRAD = {"force_non_lazy_backward_lowering": True}
-# It would make `addmm` of the sum of a LoRA's product and its layer's, which first copies the whole of one.
+# It would make `addmm` of the sum of a LoRA's input gradient and its layer's, which first copies the whole of one.
 INDUCTOR = {"pattern_matcher": False}
 
 
