@@ -45,7 +45,7 @@ def starter():
     import diffusers
 
     folder, rng = Path(latentsmith.__file__).parent / "starter", random.Random(0)
-    pipeline, cats = diffusers.DiffusionPipeline.from_pretrained(folder), rng.sample(CATS, 16)
+    pipeline, cats = diffusers.DiffusionPipeline.from_pretrained(folder).to(torch.float32), rng.sample(CATS, 16)
     with torch.no_grad():
         pixels = pipeline.image_processor.preprocess([scenes.draw(cat, rng) for cat in cats])
         clean = pipeline.vae.encode(pixels).latent_dist.mean * pipeline.vae.config.scaling_factor
@@ -95,7 +95,7 @@ def judged():
         print("| Weights | --w8a8 | Pictures that follow their prompt |\n|---|---|---|")
         for quantize, w8a8 in [("none", "off"), *FORMS[:3], FORMS[-1]]:
             out = Path(work, f"{quantize}-{w8a8}")
-            flags = f"--model starter --device cpu --quantize {quantize} --w8a8 {w8a8} --preview-every 0 {TRAINING}"
+            flags = f"--model starter --device cpu --quantize {quantize} --w8a8 {w8a8} {TRAINING}"
             assert run(["train", str(photos), "--out", str(out), "--store", f"{work}/store", *flags.split()]) == 0
             right = sum(judge(latentsmith.sample(out, cat.caption, seed=n)) == cat for n, cat in enumerate(CATS))
             print(f"| {quantize} | {w8a8} | {right} of {len(CATS)} |", flush=True)

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from support import stock
-from support.runs import QUIET, ours
+from support.runs import QUIET, ours, same_weights
 
 import latentsmith
 from latentsmith.families.registry import open_model
@@ -80,6 +80,19 @@ def test_check_foresees_the_files_that_a_run_began_with(both, train, photos):
     run = train()
     summary = latentsmith.check(photos, MODEL, out=run, store=run.parent / "empty", **QUIET)
     assert summary["problems"] == [] and summary["download"] == sum((both / file).stat().st_size for file in PLAIN)
+
+
+@pytest.mark.parametrize("began_with", [PLAIN, HALVES])
+def test_a_run_resumes_on_a_machine_that_has_no_store_and_the_other_files(both, photos, tmp_path, began_with):
+    def train(out, store, steps):
+        return latentsmith.train(photos, MODEL, tmp_path / out, store=tmp_path / store, **QUIET | {"steps": steps})
+
+    download(began_with)
+    train("whole", "first", 2), train("run", "first", 1)
+    shutil.rmtree(tmp_path / "downloads")
+    download(HALVES if began_with is PLAIN else PLAIN)
+    assert train("run", "second", 2)["resumed_from"] == 1
+    same_weights(tmp_path / "run", tmp_path / "whole")
 
 
 def test_sharded_float32_weights_have_a_half_too(hub, both, models):

@@ -120,13 +120,15 @@ def fused_rms_norm(values, *others):
 
 
 @contextmanager
-def tracing(has_fused_attention=True):
+def tracing(attention=None, has_fused_attention=True):
+    """`attention` is what the real device would have in place of torch's."""
     trace = Trace()
     backend = partial(compile_fx.compile_fx, inner_compile=trace.inductor)
     register_backend_for_device("meta", TritonScheduling, PythonWrapperCodegen)
     with (
         fake_gpu(trace, has_fused_attention),
         patch.object(torch, "compile", partial(torch.compile, backend=backend)),
+        patch("latentsmith.training.networks.attention_for", lambda *_: attention),
         patch.object(functional, "rms_norm", fused_rms_norm),
         patch.object(DeviceProperties, "create", return_value=RTX_4090),
         # Inductor would leave out all work on the meta device.

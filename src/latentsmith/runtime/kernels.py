@@ -39,5 +39,7 @@ def why_no_compile(device: torch.device, dtype: torch.dtype) -> str | None:
     if emulates_bfloat16(device, dtype):
         return "this card has no bfloat16, so only float16 and float32 can be compiled"
     if device.type == "cuda" and not has_triton_package():
-        return f"Triton is missing (pip install {'triton-windows' if sys.platform == 'win32' else 'triton'})"
+        minor = int(torch.__version__.split(".")[1])  # Triton 3.6 goes with torch 2.10 and 2.11, 3.7 with the next two.
+        package = "triton-windows" if sys.platform == "win32" else "triton"
+        return f'Triton is missing (pip install "{package}<3.{minor // 2 + 2}")'
     return None

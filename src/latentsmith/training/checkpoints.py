@@ -16,7 +16,7 @@ import xxhash
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.lora.trainable import adapter_parameter
-from latentsmith.runtime.files import atomic, remove
+from latentsmith.runtime.files import atomic, remove, remove
 from latentsmith.runtime.progress import note
 from latentsmith.runtime.tensor_files import Lazy, open_tensors, tensor_bytes, write_tensors
 from latentsmith.runtime.versions import refuse_newer
@@ -110,6 +110,6 @@ def prune(newest: Path, kept: int) -> None:
     files = _steps(newest.parents[1], newest.name)
     for old in files[files.index(newest) + kept :]:
         with explain_os_errors(f"remove {old}"):
-            old.unlink()
+            remove(old)
             if not any(old.parent.iterdir()):
                 old.parent.rmdir()

@@ -17,7 +17,7 @@ from latentsmith.precompute.captions import Captions
 from latentsmith.precompute.job import CacheJob
 from latentsmith.precompute.manifest import Caption, Row
 from latentsmith.runtime.devices import Placement, release_memory
-from latentsmith.runtime.files import atomic
+from latentsmith.runtime.files import atomic, remove
 from latentsmith.runtime.progress import note
 from latentsmith.sampling.generate import decode, generate
 from latentsmith.sampling.references import References
@@ -104,7 +104,7 @@ def forget_previews_after(folder: Path, resumed_step: int | None) -> None:
         for step in previewed_steps(folder):
             if resumed_step is None or step > resumed_step:
                 for path in folder.glob(f"step-{step:06d}-*.png"):
-                    path.unlink()
+                    remove(path)
 
 
 @dataclass

@@ -30,6 +30,7 @@ from latentsmith.training.settings import TrainSettings
 from latentsmith.training.team import Team, join_team
 from latentsmith.training.trackers import start_trackers
 from latentsmith.training.trainer import Trainer, make_accelerator
+from latentsmith.training.variants import keep_run_variants
 from latentsmith.weights.compiling import is_compiled
 
 REBUILDS = 2  # A store that is damaged again and again has a failing disk.
@@ -72,6 +73,7 @@ def train(
         placement = family.placement(str(team.device), given.dtype or resuming.recorded_dtype(folder))
         start_on(placement)
         resolved = resolve(given, family, placement, team)
+        keep_run_variants(folder, resolved, family, placement, team)
         team.lead(lambda: held.enter_context(resuming.claim(folder)))
         with explain_out_of_memory("training", OUT_OF_MEMORY):
             return _persevere(folder, resolved, family, placement, team)
