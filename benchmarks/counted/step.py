@@ -50,6 +50,7 @@ def machine(name):
         patch.setattr("latentsmith.weights.fitting._container_limit", lambda: host * GIB)
         if kind == "mps":
             patch.setattr(torch.backends.mps, "is_available", lambda: True)
+            patch.setattr(torch.backends.mps, "get_name", lambda: name)
             patch.setattr(torch.mps, "is_available", lambda: True)
             patch.setattr(torch.mps, "device_count", lambda: 1)
             patch.setattr(torch.mps, "recommended_max_memory", lambda: gibibytes * GIB * 2 / 3)
@@ -68,7 +69,7 @@ def count(folder, resolution, where, mode):
     with machine(where) as kind:
         lesson = Lesson.of(family, family.placement(kind, None), resolution, mode)
         plan, attention = lesson.plan(), attention_for(lesson.placement.device, lesson.placement.dtype)
-    with tracing(attention, has_fused_attention=kind != "mps") as trace:
+    with tracing(attention, is_cuda=kind == "cuda") as trace:
         step = OurStep(lesson._replace(placement=plan.on(META).denoiser), plan.on(META))
         step()
         trace.restart()
@@ -94,7 +95,7 @@ def peaks(folder, resolution):
             options = {"trigger": "cat", "resolution": resolution, "store": folder.with_name("store")}
             told = latentsmith.check(photos, model=folder, device=kind, **options)["memory"]
         sizes = f"{plan.needed / GB:.2f} GB | {trace.peak / GB:.2f} GB | {plan.needed / trace.peak - 1:+.0%}"
-        print(f"| {name} | {plan} | {sizes} | {told and (told['fits'], told['stages'], told['room'])} |", flush=True)
+        print(f"| {name} | {plan} | {sizes} | {told['fits']} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from unittest.mock import patch
 
@@ -120,16 +120,16 @@ def fused_rms_norm(values, *others):
 
 
 @contextmanager
-def tracing(attention=None, has_fused_attention=True):
+def tracing(attention=None, is_cuda=True):
     """`attention` is what the real device would have in place of torch's."""
     trace = Trace()
     backend = partial(compile_fx.compile_fx, inner_compile=trace.inductor)
     register_backend_for_device("meta", TritonScheduling, PythonWrapperCodegen)
     with (
-        fake_gpu(trace, has_fused_attention),
+        fake_gpu(trace, has_fused_attention=is_cuda),
         patch.object(torch, "compile", partial(torch.compile, backend=backend)),
         patch("latentsmith.training.networks.attention_for", lambda *_: attention),
-        patch.object(functional, "rms_norm", fused_rms_norm),
+        patch.object(functional, "rms_norm", fused_rms_norm) if is_cuda else nullcontext(),
         patch.object(DeviceProperties, "create", return_value=RTX_4090),
         # Inductor would leave out all work on the meta device.
         config.patch(force_disable_caches=True, joint_graph_constant_folding=False),

@@ -3,11 +3,13 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from latentsmith.encoders.base import Conditioning
 from latentsmith.families.base import Denoiser
@@ -36,6 +38,13 @@ class Activations(NamedTuple):
         return next((ranked[:count] for count in range(len(ranked)) if self.peak(ranked[:count]) <= room), ranked)
 
 
+class _FusedNorms(TorchFunctionMode):
+    """CUDA's RMS norm keeps only its input, as a sigmoid linear unit does. Other devices keep two float32 copies."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return functional.silu(args[0]) if func is functional.rms_norm else func(*args, **(kwargs or {}))
+
+
 class _FusedAttention(torch.autograd.Function):
     """Real devices keep only the inputs and the result. The meta device would keep the whole attention matrix."""
 
@@ -52,7 +61,11 @@ def _fused(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: Any,
 
 
 def count_activations(
-    denoiser: Denoiser, latents: torch.Tensor, conditioning: Conditioning, attention: Attention | None = None
+    denoiser: Denoiser,
+    latents: torch.Tensor,
+    conditioning: Conditioning,
+    attention: Attention | None = None,
+    has_fused_norms: bool = False,
 ) -> Activations:
     """Everything is on the meta device. Layers that are adapted should have weights that need gradients.
 
@@ -81,7 +94,8 @@ def count_activations(
         return result
 
     denoiser.network.enable_gradient_checkpointing(run_block)
-    with torch.autograd.graph.saved_tensors_hooks(keep, _never), WithAttention(_fused), WithAttention(attention):
+    norms = _FusedNorms() if has_fused_norms else nullcontext()
+    with torch.autograd.graph.saved_tensors_hooks(keep, _never), norms, WithAttention(_fused), WithAttention(attention):
         denoiser(latents, torch.empty(len(latents), device="meta"), conditioning)
     return Activations({path: kept[path] for path in inputs}, inputs, kept[""])
 

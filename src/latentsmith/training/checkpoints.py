@@ -16,7 +16,7 @@ import xxhash
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.lora.trainable import adapter_parameter
-from latentsmith.runtime.files import atomic, remove, remove
+from latentsmith.runtime.files import atomic, remove
 from latentsmith.runtime.progress import note
 from latentsmith.runtime.tensor_files import Lazy, open_tensors, tensor_bytes, write_tensors
 from latentsmith.runtime.versions import refuse_newer

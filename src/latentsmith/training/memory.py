@@ -168,7 +168,7 @@ def _activations(
     """Counting takes seconds, and `check` asks about many settings that come to the same pass."""
     dtype, attention = placement.dtype, attention_for(placement.device, placement.dtype)
     model = family.name, family.denoiser_files.config, family.text.shapes
-    key = content_key(*model, is_full, str(dtype), repr(attention), [*adapted], load)
+    key = content_key(*model, is_full, str(dtype), placement.device.type, repr(attention), [*adapted], load)
     if key in _COUNTED:
         return _COUNTED[key]
     network = nn.Module.to(family.empty_denoiser(), "meta", dtype).requires_grad_(is_full)
@@ -184,5 +184,6 @@ def _activations(
         return torch.empty(load.samples, *tensor.shape, device="meta")
 
     conditioning = {name: batched(tensor) for name, tensor in sample.items()}
-    counted = count_activations(family.denoiser_class(network), batched(latents), conditioning, attention)
+    is_cuda = placement.device.type == "cuda"
+    counted = count_activations(family.denoiser_class(network), batched(latents), conditioning, attention, is_cuda)
     return _COUNTED.setdefault(key, counted)
