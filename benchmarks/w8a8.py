@@ -3,7 +3,6 @@
 import argparse
 import random
 import tempfile
-from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
 from unittest.mock import patch
@@ -12,14 +11,15 @@ import torch
 import transformers
 
 import latentsmith
+from latentsmith.cli.main import run
 from latentsmith.demo import scenes
 from latentsmith.demo.judge import judge
 from latentsmith.demo.tour import TRAINING, _write_dataset
-from latentsmith.cli.main import run
 from latentsmith.families.registry import open_model
 from latentsmith.runtime.devices import Placement
 from latentsmith.runtime.extras import bitsandbytes
 from latentsmith.weights.compact import block_layers, make_compact
+from latentsmith.weights.w8a8 import ROTATED_FORMS
 
 CPU, LANGUAGE_MODEL = torch.device("cpu"), "HuggingFaceTB/SmolLM2-135M-Instruct"
 FORMS = [("int8", "off"), ("int8", "forward"), ("int8", "both"), ("fp8", "off"), ("fp8", "forward"), ("fp8", "both")]
@@ -63,8 +63,10 @@ def starter():
 def passes(build, quantize="none", w8a8="off", rotates=True):
     """The output, and the gradient of a new rank 16 LoRA on every linear layer of the blocks."""
     network, predict = build()
-    layers = {path: layer for block in block_layers(network.requires_grad_(False)).values() for path, layer in block.items()}
-    with nullcontext() if rotates else patch("latentsmith.weights.w8a8.LARGEST_ROTATION", 1):
+    layers = {
+        path: layer for block in block_layers(network.requires_grad_(False)).values() for path, layer in block.items()
+    }
+    with patch("latentsmith.weights.w8a8.ROTATED_FORMS", {quantize} if rotates else set()):
         for name, layer in make_compact(network, Placement(CPU, torch.float32, quantize, w8a8=w8a8)).items():
             layer.hold(layers[name.removesuffix(".weight")].weight)
     generator, ups = torch.Generator().manual_seed(0), []
@@ -78,7 +80,8 @@ def passes(build, quantize="none", w8a8="off", rotates=True):
 
 def losses():
     bitsandbytes()
-    ways = [(*form, True) for form in FORMS] + [("int8", "both", False), ("fp8", "both", False), ("nf4", "off", True)]
+    ways = [(form, w8a8, form in ROTATED_FORMS) for form, w8a8 in FORMS]
+    ways += [("int8", "both", False), ("fp8", "both", True), ("nf4", "off", False)]
     for build in (starter, language_model):
         exact = passes(build)
         print(f"\n{build.__name__}\n| Weights | --w8a8 | Rotated | Output, dB | Gradient, dB |\n|---|---|---|---|---|")

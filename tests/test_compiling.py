@@ -66,7 +66,9 @@ def test_sampling_with_a_lora_compiles_each_kind_of_block_once(train, graphs):  
     assert stock.psnr(ours(run, compile="on", offload=1), ours(run)) >= PARITY_DB and graphs() == 2
 
 
-def test_a_run_goes_on_eagerly_if_compiling_fails_and_may_resume_either_way(photos, models, tmp_path, monkeypatch, capsys):
+def test_a_run_goes_on_eagerly_if_compiling_fails_and_may_resume_either_way(
+    photos, models, tmp_path, monkeypatch, capsys
+):
     def broken(graph, inputs):
         raise OSError("no C compiler was found")
 

@@ -7,17 +7,18 @@ from functools import partial
 from unittest.mock import patch
 
 import torch
-from torch.nn import functional
 from support.fake_gpu import FakeGpu, aten, fake_gpu, tensors
+from torch._inductor import compile_fx, config
 from torch._inductor.codegen.common import register_backend_for_device
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
-from torch._inductor import compile_fx, config
 from torch._inductor.debug import DebugContext
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.virtualized import V
+from torch.nn import functional
+
 import latentsmith.lora.layers  # noqa: F401
 
 PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten._int_mm, aten._scaled_mm, aten.convolution}
@@ -29,7 +30,10 @@ THIN = 128  # A product with a side this short, as a LoRA's are, takes as long a
 
 def size(tensor):
     """An expanded tensor is read once."""
-    return tensor.element_size() * torch.Size(n for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step).numel()
+    return (
+        tensor.element_size()
+        * torch.Size(n for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step).numel()
+    )
 
 
 def is_kernel(operator):
@@ -85,7 +89,10 @@ class Trace(FakeGpu):
                 lowering.run(*inputs)
                 lowering._update_scheduler()
                 counts = [
-                    (" ".join(sorted({str(each.target) for n in node.get_nodes() for each in n.node.origins})), node.get_read_write_buffers_sizes())
+                    (
+                        " ".join(sorted({str(each.target) for n in node.get_nodes() for each in n.node.origins})),
+                        node.get_read_write_buffers_sizes(),
+                    )
                     for node in lowering.scheduler.nodes
                     if not is_kernel(getattr(getattr(node, "node", None), "op_overload", None) or aten.add.Tensor)
                 ]
@@ -131,6 +138,8 @@ def tracing(attention=None, is_cuda=True):
         patch("latentsmith.training.networks.attention_for", lambda *_: attention),
         patch.object(functional, "rms_norm", fused_rms_norm) if is_cuda else nullcontext(),
         patch.object(DeviceProperties, "create", return_value=RTX_4090),
+        # Attention draws no random numbers here, and the meta device has no generator to save.
+        patch("torch._functorch.partitioners.has_recomputable_rng_ops", return_value=False),
         # Inductor would leave out all work on the meta device.
         config.patch(force_disable_caches=True, joint_graph_constant_folding=False),
         patch("torch._inductor.lowering.unsupported_input_tensor", return_value=False),

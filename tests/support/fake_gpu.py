@@ -20,7 +20,9 @@ def tensors(*trees):
 
 
 def flash_attention(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
-    if not torch.compiler.is_compiling() and has_torch_function((query,)):  # So that it can be replaced, as torch's can.
+    if not torch.compiler.is_compiling() and has_torch_function(
+        (query,)
+    ):  # So that it can be replaced, as torch's can.
         return handle_torch_function(flash_attention, (query,), query, key, value, attn_mask, scale=scale)
     return aten._scaled_dot_product_flash_attention(query, key, value, scale=scale)[0]
 

@@ -73,9 +73,9 @@ def float16_attention(
     inputs = query.view_as(query), key.view_as(key), value / scale
     if attn_mask is not None and attn_mask.is_floating_point():
         attn_mask = attn_mask.half()
-    halves: Any = (each.half() for each in inputs)
+    query, key, values = (each.half() for each in inputs)
     with torch.autocast(value.device.type, enabled=False) if value.is_cuda else nullcontext():
-        result = functional.scaled_dot_product_attention(*halves, attn_mask=attn_mask, **options).to(value.dtype)
+        result = functional.scaled_dot_product_attention(query, key, values, attn_mask, **options).to(value.dtype)
     if result.requires_grad:
         result.register_hook(lambda gradient: gradient / gradient_scale.copy_(_scale_to(gradient, GRADIENT_PEAK)))
         for each in filter(lambda each: each.requires_grad, inputs):
@@ -128,5 +128,5 @@ class _Chunked(torch.autograd.Function):
             some = query[..., rows, :].float().requires_grad_()
             with torch.enable_grad():
                 context.attend(rows, some, key, value).backward(gradient[..., rows, :].float())
-            of_query[..., rows, :] = some.grad  # type: ignore[assignment]
+            of_query[..., rows, :] = some.grad
         return of_query, key.grad, value.grad, None

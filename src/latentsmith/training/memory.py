@@ -24,8 +24,8 @@ from latentsmith.weights.fitting import EXACT, FAST, Bulk, Wishes, describe, fit
 
 FLOAT = torch.float32.itemsize
 AUTOCAST_GROWTH = 1.26  # CUDA's autocast keeps the tensors around norms in float32. SDXL's grow the most.
-# Compiling saves moving about 8 bytes for each that a step's blocks keep, and takes about a minute. On a card that moves
-# 500 GB a second, it is repaid once the steps have kept this many: 250 steps of klein-4B at 1024 px.
+# Compiling saves moving about 8 bytes for each that a step's blocks keep, and takes about a minute. On a card that
+# moves 500 GB a second, it is repaid once the steps have kept this many: 250 steps of klein-4B at 1024 px.
 COMPILING_REPAID = 60 * 500e9 / 8
 _COUNTED: dict[str, Activations] = {}
 

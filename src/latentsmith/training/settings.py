@@ -148,9 +148,9 @@ class TrainSettings(DataSettings):
     quantize: Quantization | None = None
     """Hold the denoiser's blocks in fewer bits. By default only if memory requires it."""
     w8a8: Annotated[W8A8 | None, Parameter(name="--w8a8")] = None
-    """Multiply 8-bit weights by 8-bit activations in the forward pass, or in both. It implies int8 unless fp8 is given."""
+    """Multiply 8-bit weights by 8-bit activations in the forward pass, or in both. The weights are int8 or fp8."""
     compile: Compile = "auto"
-    """Compile the denoiser's blocks. By default on an NVIDIA card with Triton, if the run is long enough to repay it."""
+    """Compile the denoiser's blocks. By default on an NVIDIA card with Triton, if the run is long enough."""
     offload: float | None = Field(default=None, ge=0, le=1)
     """The share of the denoiser's blocks to stream from CPU memory. By default what memory requires."""
     quantize_text: Quantization | None = None

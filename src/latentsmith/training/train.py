@@ -83,7 +83,8 @@ def _persevere(
     folder: RunFolder, given: TrainSettings, family: Family, placement: Placement, team: Team
 ) -> TrainSummary:
     """A damaged entry or a lack of memory ends an attempt, which saves first. The next resumes as any run does."""
-    rebuilds, too_much, at_first = 0, math.inf, {}
+    rebuilds, too_much = 0, math.inf
+    at_first: Any = {}
     while True:
         prepared = team.lead(partial(prepare, folder, given, family, placement, team, LEANER * too_much))
         if prepared.plan.needed >= too_much:
@@ -91,7 +92,9 @@ def _persevere(
         resumed = prepared.checkpoint.step if prepared.checkpoint else 0
         at_first = at_first or {"resumed_from": resumed, "cache": prepared.cached}
         try:
-            return _attempt(folder, prepared, family, placement, team) | at_first  # type: ignore[operator,no-any-return]
+            summary = _attempt(folder, prepared, family, placement, team)
+            summary.update(at_first)
+            return summary
         except DamagedEntryError as error:
             if (rebuilds := rebuilds + 1) > REBUILDS:
                 raise

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -19,7 +20,7 @@ class CompactLinear(nn.Linear):
     """`weight` gives only the shape, dtype and device, for libraries that look.
 
     If the layer is trained, `master` is its float32 weight in CPU memory, and `refresh` packs that again. A layer that
-    is given a `rotation` holds its weight rotated, and takes its products in 8 bits.
+    is given a `rotation` holds its weight rotated.
     """
 
     master: nn.Parameter | None
@@ -39,7 +40,7 @@ class CompactLinear(nn.Linear):
         self.register_parameter("master", nn.Parameter(empty.weight) if placement.trained else None)
         self._form: Any = FORMS[placement.quantize]
         self._place, self._streamer = place, streamer
-        self._rotation, self._w8a8 = rotation, "off" if rotation is None else placement.w8a8
+        self._rotation, self._w8a8 = rotation, placement.w8a8
         self._parts: Sequence[torch.Tensor] = ()
 
     @torch.no_grad()
@@ -134,8 +135,9 @@ def make_compact(network: nn.Module, placement: Placement) -> dict[str, CompactL
             streamer.watch(block, network.get_submodule(block))
         for path, layer in layers.items() if placement.quantize != "none" or block in streamed else ():
             own = placement if wide.isdisjoint(path.split(".")) else placement.in_float32()
-            in_8_bits = placement.w8a8 != "off" and math.gcd(*layer.weight.shape) % w8a8.SIDE_MULTIPLE == 0
-            rotation = rotation_of(w8a8.rotation_size(layer.in_features)) if in_8_bits else None
+            own = replace(own, w8a8="off") if math.gcd(*layer.weight.shape) % w8a8.SIDE_MULTIPLE else own
+            is_rotated = own.w8a8 != "off" and own.quantize in w8a8.ROTATED_FORMS
+            rotation = rotation_of(w8a8.rotation_size(layer.in_features)) if is_rotated else None
             swapped[f"{path}.weight"] = CompactLinear(
                 layer, own, (block, path), streamer if block in streamed else None, rotation
             )

@@ -1,8 +1,8 @@
 """8-bit weights times 8-bit activations, by torch's own kernels.
 
-A transformer's activations have a few channels that are far larger than the rest, and one scale for each token would
-round the rest away. So both factors are first rotated by a Hadamard matrix, which spreads those channels over their
-neighbours and leaves the product as it was (QuaRot, Ashkboos et al. 2024).
+A transformer's activations have a few channels that are far larger than the rest, and one int8 scale for each token
+would round the rest away. So both factors are first rotated by a Hadamard matrix, which spreads those channels over
+their neighbours and leaves the product as it was (QuaRot, Ashkboos et al. 2024).
 """
 
 import math
@@ -12,13 +12,14 @@ import torch
 from latentsmith.weights.quantizing import RowScaled
 
 MODES = ("off", "forward", "both")
+ROTATED_FORMS = {"int8"}  # fp8 rounds each value in proportion to its size, and was measured to lose by rotation.
 LARGEST_ROTATION = 256  # Up to here, rotating takes a GPU no longer than reading and writing the activations.
 FEWEST_ROWS, SIDE_MULTIPLE = 17, 16  # What cuBLAS's 8-bit kernels take.
 
 
 def rotation_size(features: int) -> int:
     """The largest power of four that divides them."""
-    return 4 ** ((math.gcd(features, LARGEST_ROTATION).bit_length() - 1) // 2)
+    return 1 << (math.gcd(features, LARGEST_ROTATION).bit_length() - 1) // 2 * 2
 
 
 def hadamard(size: int) -> torch.Tensor:
