@@ -9,6 +9,9 @@ from support.runs import PARITY_DB, QUIET, metric, ours, quick_train, shorten_ca
 
 import latentsmith
 from latentsmith import LatentsmithError
+from latentsmith.runtime.devices import Placement
+from latentsmith.weights.compact import make_compact
+from latentsmith.weights.compiling import compile_blocks
 
 BUCKETS = [(64, 64), (96, 48), (48, 80)]
 
@@ -59,6 +62,23 @@ def test_quantized_steps_match_eager_ones(compiled, steps, graphs, name, setting
     runs = [compiled(name, mode, compile=mode, steps=1, **settings) for mode in ("on", "off")]
     assert metric(runs[0], "loss") == pytest.approx(metric(runs[1], "loss"), rel=bound / 10)
     assert graphs() and gradient_error(steps[0].gradients, steps[1].gradients) < bound
+
+
+@pytest.mark.parametrize("settings", [{"quantize": "int8"}, {"quantize": "nf4"}, {"w8a8": "both"}])
+def test_no_unpacked_weight_is_kept_for_the_backward_pass(graphs, settings):  # noqa: F811
+    class Block(torch.nn.Sequential):
+        pass
+
+    network, kept = torch.nn.Sequential(Block(torch.nn.Linear(64, 1024), torch.nn.SiLU())), []
+    network._repeated_blocks, weight = ["Block"], network[0][0].weight
+    placement = Placement(torch.device("cpu"), torch.float32, **{"quantize": "int8"} | settings)
+    for layer in make_compact(network.requires_grad_(False), placement).values():
+        layer.hold(weight)
+    compile_blocks(network)
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: kept.append(each) or each, lambda each: each):
+        network(torch.ones(1, 20, 64))
+    own = {part.data_ptr() for part in layer._parts}
+    assert graphs() == 1 and 0 < max(each.numel() for each in kept if each.data_ptr() not in own) < weight.numel() // 2
 
 
 def test_sampling_with_a_lora_compiles_each_kind_of_block_once(train, graphs):  # noqa: F811

@@ -14,6 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file
 from support import forks, servers, stock
 from support.datasets import write_photos
+from support.fast import compile_cheaply
 from support.runs import QUIET, flags, flip, fork, metric, shorten_captions, state, wait_for_step
 
 import latentsmith
@@ -149,6 +150,18 @@ def test_a_new_run_survives_rot_and_saves_when_one_process_is_stopped(
     assert first.code == second.code == 130
     assert f"Saved at step {max(losses)}." in err and state(run, max(losses)) and err.count("fails its checksum") == 1
     assert {step: losses[step] for step in range(1, 7)} == pytest.approx(metric(tmp_path / "alone", "loss"), rel=1e-2)
+
+
+@pytest.mark.parametrize("parallel", ["ddp", "fsdp"])
+def test_two_processes_with_compiled_blocks_match_one_without(train, photos, models, tmp_path, parallel):
+    settings = QUIET | {"lr": 1e-3, "square": True, "gradient_checkpointing": True, "only_layers": "attn1.to_q"}
+    arguments = command(photos, models("sd15"), tmp_path / "two", parallel=parallel, compile="on", **settings)
+    with two(arguments, before=compile_cheaply) as jobs:
+        first, second = (job.finish() for job in jobs)
+    assert first.code == second.code == 0 and json.loads(first.out)["memory"]["compiled"], first.err
+    alone = train("sd15", batch_size=2, **settings)
+    for name in ("loss", "grad_norm"):
+        assert metric(tmp_path / "two", name) == pytest.approx(metric(alone, name), rel=1e-4)
 
 
 def fail_to_log():

@@ -7,12 +7,18 @@ import torch
 from torch._dynamo.utils import counters
 
 
+def compile_cheaply(patch=None):
+    """torch's operators run the graphs, since generating code is slow. A forked process needs no `patch`."""
+    cheaply = partial(torch.compile, backend="aot_eager_decomp_partition")
+    (patch.setattr if patch else setattr)(torch, "compile", cheaply)
+
+
 @pytest.fixture
 def graphs(monkeypatch):
-    """How many graphs have been compiled. Torch's operators run them, since generating code takes a minute each."""
+    """How many graphs have been compiled."""
     torch._dynamo.reset()
     counters.clear()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager_decomp_partition"))
+    compile_cheaply(monkeypatch)
     return lambda: counters["stats"]["unique_graphs"]
 
 

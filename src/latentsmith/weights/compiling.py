@@ -19,7 +19,8 @@ MODES = ("auto", "on", "off")
 # Every kind of block, in every run of this process, counts as a recompilation of `_run`.
 DYNAMO = {"recompile_limit": 256, "optimize_ddp": False}
 # The backward pass is compiled with the forward, so a failure comes while the block can still be run without.
-AUTOGRAD = {"force_non_lazy_backward_lowering": True}
+# Merging common subexpressions would keep each unpacked weight from the one to the other.
+AUTOGRAD = {"force_non_lazy_backward_lowering": True, "cse": False}
 # It would make `addmm` of the sum of a LoRA's input gradient and its layer's, which first copies the whole of one.
 INDUCTOR = {"pattern_matcher": False}
 
