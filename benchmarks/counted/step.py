@@ -78,7 +78,7 @@ def count(folder, resolution, where, mode):
 
 
 def moved(folder, resolution):
-    print("| Mode | Checkpointed | Outside products and attention | LoRA products | Peak |\n|---|---|---|---|---|")
+    print("| Mode | Checkpointed | Outside products and attention | In thin products | Peak |\n|---|---|---|---|---|")
     for name, mode in MODES.items():
         plan, trace = count(folder, resolution, "24 GB card", mode)
         sizes = " | ".join(f"{each / GB:.1f} GB" for each in (trace.moved["other"], trace.moved["thin"], trace.peak))

@@ -25,7 +25,7 @@ PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten._int_mm, aten._scal
 PRODUCTS |= {aten.convolution_backward, torch.ops.latentsmith.add_product_}
 FREE = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view, torch.ops.prim.device}
 RTX_4090 = DeviceProperties("cuda", 0, 128, 89, 8, 65536, 1536, 1024, 32)
-THIN = 128  # A product with a side this short, as a LoRA's are, takes as long as moving its bytes.
+THIN = 256  # A product with a side this short, as of a LoRA or a rotation, takes as long as moving its bytes.
 
 
 def size(tensor):
