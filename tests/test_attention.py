@@ -33,6 +33,15 @@ def test_chunks_of_queries_give_the_same_result_and_gradients(monkeypatch, mask)
     assert max(errors(chunked_attention, torch.bfloat16, mask=mask)) < 5e-3
 
 
+def test_no_chunk_is_a_few_strided_queries(monkeypatch):
+    given = []
+    monkeypatch.setattr(attention, "CHUNK_SCORES", 6 * 50 * 24)
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", lambda *each: given.append(each[:3]) or each[0])
+    chunked_attention(*torch.ones(3, 2, 50, 3, 16).transpose(2, 3))
+    assert [query.shape[2] for query, _, _ in given] == [16, 17, 17]
+    assert all(each.is_contiguous() for three in given for each in three)
+
+
 @pytest.mark.parametrize(("value_size", "gradient_size"), [(1, 1), (1e6, 1e-12), (1e-9, 1e7)])
 def test_float16_attention_takes_bfloat16s_range(value_size, gradient_size):
     assert max(errors(float16_attention, torch.bfloat16, value_size, gradient_size)) < 5e-3

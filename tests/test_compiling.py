@@ -1,8 +1,11 @@
 """Compiled blocks, against plain diffusers and peft."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
-from support import plain, stock
+from torch.torch_version import TorchVersion
+from support import cards, plain, stock
 from support.datasets import write_photos
 from support.fast import gradient_error, graphs  # noqa: F401
 from support.runs import PARITY_DB, QUIET, metric, ours, quick_train, shorten_captions, state  # noqa: F401
@@ -11,7 +14,7 @@ import latentsmith
 from latentsmith import LatentsmithError
 from latentsmith.runtime.devices import Placement
 from latentsmith.weights.compact import make_compact
-from latentsmith.weights.compiling import compile_blocks
+from latentsmith.weights.compiling import choose_compiling, compile_blocks
 
 BUCKETS = [(64, 64), (96, 48), (48, 80)]
 
@@ -108,3 +111,41 @@ def test_a_run_goes_on_eagerly_if_compiling_fails_and_may_resume_either_way(
 def test_an_unknown_mode_is_refused(models):
     with pytest.raises(LatentsmithError, match="Unknown --compile 'yes'"):
         ours(models("sd15"), compile="yes")
+
+
+def test_inductors_own_code_matches_peft(compiled, models, steps):
+    """It adds a LoRA's product in place, in a block that is run again on weights that have been away."""
+    torch._dynamo.reset()
+    compiled("sd15", steps=2, gradient_checkpointing=True, offload=1, alpha=8, only_layers=["attn1", "ff"])
+    pipeline = stock.load(models("sd15"))
+    weights = plain.adapt(pipeline, steps[1].weights, alpha=8)
+    plain.losses(pipeline, *steps[1].batches).mean().backward()
+    plain.assert_same_gradients(steps[1].gradients, weights, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "form", "mode", "repays", "obstacle"),
+    [
+        ("8.9", torch.bfloat16, "fp8", "auto", True, None),
+        ("7.5", torch.float16, "none", "on", False, None),
+        ("7.5", torch.bfloat16, "none", "auto", True, "no bfloat16"),
+        ("6.1", torch.float32, "none", "on", False, "too old for Triton"),
+        ("8.6", torch.bfloat16, "fp8", "auto", True, "cannot read fp8"),
+    ],
+)
+def test_which_cards_compile(monkeypatch, capability, dtype, form, mode, repays, obstacle):
+    cards.pretend(monkeypatch, ("card", 8192, capability))
+    monkeypatch.setattr(torch, "__version__", TorchVersion("2.11.0"))
+    monkeypatch.setattr("torch.utils._triton.has_triton_package", lambda: True)
+    placement = Placement(torch.device("cuda"), dtype, form)
+    chosen = choose_compiling(mode, placement, repays)
+    assert chosen.is_on if obstacle is None else not chosen.is_on and obstacle in str(chosen)
+    assert choose_compiling("auto", placement, False) == choose_compiling("off", placement, True) == (False, None)
+
+
+def test_windows_is_told_which_triton_to_install(monkeypatch):
+    cards.pretend(monkeypatch, cards.RTX_4090)
+    monkeypatch.setattr("torch.utils._triton.has_triton_package", lambda: False)
+    monkeypatch.setattr("latentsmith.runtime.kernels.sys", SimpleNamespace(platform="win32"))
+    chosen = choose_compiling("auto", Placement(torch.device("cuda"), torch.bfloat16), True)
+    assert not chosen.is_on and 'pip install "triton-windows<3.8"' in str(chosen)

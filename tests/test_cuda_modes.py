@@ -8,7 +8,10 @@ from support.fast import gradient_error
 from support.runs import QUIET, metric, ours
 from torch._dynamo.utils import counters
 
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
 import latentsmith
+from latentsmith.runtime import attention
 from latentsmith.runtime.kernels import why_no_compile, why_no_w8a8
 
 CUDA = torch.device("cuda")
@@ -17,6 +20,7 @@ MODES = {
     "plain": ({}, 1e-3),
     "checkpointed and offloaded": ({"gradient_checkpointing": True, "offload": 1}, 1e-3),
     "int8": ({"quantize": "int8"}, 0.03),
+    "fp8": ({"quantize": "fp8"}, 0.1),
     "nf4": ({"quantize": "nf4", "offload": 0.5}, 0.4),
     "int8 products, forward": ({"quantize": "int8", "w8a8": "forward"}, 0.05),
     "int8 products": ({"quantize": "int8", "w8a8": "both", "gradient_checkpointing": True, "offload": 1}, 0.05),
@@ -31,7 +35,7 @@ def compare(models, steps, tmp_path):
 
     def run(name, device, dtype="float32", compile="off", **mode):
         reasons = [why_no_w8a8(CUDA, mode["quantize"])] if "w8a8" in mode else []
-        reasons += [why_no_compile(CUDA, getattr(torch, dtype))] if compile == "on" else []
+        reasons += [why_no_compile(CUDA, getattr(torch, dtype), mode.get("quantize"))] if compile == "on" else []
         for reason in filter(None, reasons):
             pytest.skip(reason)
         torch._dynamo.reset()
@@ -73,9 +77,38 @@ def test_each_family_compiled(compare, name, mode):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("dtype", "compile"), [("bfloat16", "off"), ("bfloat16", "on"), ("float16", "off")])
-def test_fused_attention_in_16_bits(compare, dtype, compile):
-    assert compare("klein", "cuda", dtype, compile, gradient_checkpointing=True) < 0.2
+@pytest.mark.parametrize("compile", ["off", "on"])
+@pytest.mark.parametrize(
+    ("name", "dtype", "mode"),
+    [
+        ("klein", "bfloat16", "plain"),
+        ("klein", "bfloat16", "int8 products"),
+        ("sdxl", "float16", "int8 products, forward"),
+    ],
+)
+def test_in_16_bits(compare, name, dtype, mode, compile):
+    assert compare(name, "cuda", dtype, compile, **MODES[mode][0]) < 0.2
+
+
+@pytest.mark.cuda
+def test_cudnns_attention_as_on_windows(compare):
+    with pytest.MonkeyPatch.context() as patch:
+        kernels = [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+        patch.setattr(attention, "sdpa_kernel", lambda _, **options: sdpa_kernel(kernels, **options))
+        assert compare("klein", "cuda", "bfloat16", gradient_checkpointing=True) < 0.2
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("width", [40, 64, 80, 128, 160])
+def test_attention_at_each_released_width_of_head(width):
+    drawn = torch.randn(4, 2, 300, 4, width, generator=torch.Generator().manual_seed(0)).half().transpose(2, 3)
+    gradients = []
+    for device, dtype in ((CUDA, torch.float16), (torch.device("cpu"), torch.float32)):
+        *inputs, gradient = (each.to(device, dtype).requires_grad_() for each in drawn)
+        with attention.best_kernels(device):
+            found = torch.autograd.grad(torch.nn.functional.scaled_dot_product_attention(*inputs), inputs, gradient)
+        gradients.append(dict(enumerate(found)))
+    assert gradient_error(*gradients) < 5e-3
 
 
 @pytest.mark.cuda

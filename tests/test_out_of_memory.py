@@ -1,11 +1,14 @@
 """A step that runs out of memory is repeated with a leaner plan, and the run ends as if it had not."""
 
+import weakref
+
 import pytest
 import torch
 from support.runs import QUIET, metric, state
 
 import latentsmith
 from latentsmith import LatentsmithError
+from latentsmith.training import preparing
 from latentsmith.training.trainer import Trainer
 
 SETTINGS = {"steps": 4, "lr": 1e-2, "batch_size": 4, "square": True, "resolution": 96, "validate_every": 2}
@@ -18,14 +21,14 @@ def refuse(monkeypatch):
     """From the third step on, raise halfway through the backward pass of each batch that `is_too_large`."""
     loss = Trainer._loss
 
-    def install(is_too_large, error=CUDA):
+    def install(is_too_large, error=CUDA, at=0):
         def failing(self, denoiser, batch):
             def fail(_):
                 raise type(error)(*error.args)
 
             result = loss(self, denoiser, batch)
             if self.step >= 2 and result.requires_grad and is_too_large(self, batch):
-                next(iter(self.parameters.values())).register_hook(fail)
+                list(self.parameters.values())[at].register_hook(fail)
             return result
 
         monkeypatch.setattr(Trainer, "_loss", failing)
@@ -46,6 +49,19 @@ def test_more_blocks_are_checkpointed_and_no_step_is_lost(train, photos, models,
     assert capsys.readouterr().err.count("Out of memory. Making a leaner plan") == 1
     refuse(lambda *_: False)
     assert_same_run(tmp_path / "lean", train("sd15", **SETTINGS))
+
+
+def test_the_network_is_let_go_before_the_next_plan(train, refuse, monkeypatch):
+    weights, alive, plan = weakref.WeakSet(), [], preparing.plan_memory
+
+    def is_too_large(trainer, _):
+        weights.update(each.untyped_storage() for each in trainer.network.parameters())
+        return not trainer.network.is_gradient_checkpointing
+
+    refuse(is_too_large, at=-1)
+    monkeypatch.setattr(preparing, "plan_memory", lambda *given: alive.append(len(weights)) or plan(*given))
+    train("klein", steps=3)
+    assert alive == [0, 0]
 
 
 def test_batches_are_split_when_nothing_else_is_left(train, refuse, capsys):

@@ -95,6 +95,12 @@ def test_a_run_resumes_on_a_machine_that_has_no_store_and_the_other_files(both, 
     same_weights(tmp_path / "run", tmp_path / "whole")
 
 
+def test_a_whole_denoiser_is_trained_from_float32_and_halves_are_named(hub, both, photos, tmp_path, capsys):
+    latentsmith.train(photos, MODEL, tmp_path / "run", **QUIET | {"steps": 1, "full": True})
+    assert weights(hub) == [HALVES[0], PLAIN[1], HALVES[2]]
+    assert capsys.readouterr().err.count("is read from its .fp16 file") == 2
+
+
 def test_sharded_float32_weights_have_a_half_too(hub, both, models):
     (both / PLAIN[0]).unlink()
     stock.load(models("sd15")).text_encoder.save_pretrained(both / "text_encoder", max_shard_size="50KB")

@@ -89,13 +89,14 @@ def peaks(folder, resolution):
     (photos := folder.with_name("photos")).mkdir()
     Image.new("RGB", (resolution, resolution)).save(photos / "cat.png")
     print("| Machine | Plan | Planned | Counted | Error | Every stage fits |\n|---|---|---|---|---|---|")
-    for name in MACHINES:
-        plan, trace = count(folder, resolution, name, {"compile": "off"})
+    small = [("6 GB card", mode) for mode in ("compiled", "8-bit products, eager")]
+    for name, mode in [*((name, "eager") for name in MACHINES), *small]:
+        plan, trace = count(folder, resolution, name, MODES[mode])
         with machine(name) as kind:
             options = {"trigger": "cat", "resolution": resolution, "store": folder.with_name("store")}
             told = latentsmith.check(photos, model=folder, device=kind, **options)["memory"]
         sizes = f"{plan.needed / GB:.2f} GB | {trace.peak / GB:.2f} GB | {plan.needed / trace.peak - 1:+.0%}"
-        print(f"| {name} | {plan} | {sizes} | {told['fits']} |", flush=True)
+        print(f"| {name}, {mode} | {plan} | {sizes} | {told['fits']} |", flush=True)
 
 
 if __name__ == "__main__":

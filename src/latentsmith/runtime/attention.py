@@ -1,8 +1,10 @@
 """Attention by the best kernel that a device has, and without the whole matrix of scores where it has none."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -104,9 +106,12 @@ def chunked_attention(
     return result
 
 
-def _chunks(query: Tensor, key: Tensor) -> Iterator[slice]:
-    rows = max(CHUNK_SCORES // key.shape[:-1].numel(), 1)
-    return (slice(start, start + rows) for start in range(0, query.shape[-2], rows))
+def _chunks(query: Tensor, key: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Even and contiguous, since torch 2.11's MPS kernel for up to 8 queries misreads a batch's strides."""
+    length = query.shape[-2]
+    count = math.ceil(length / max(CHUNK_SCORES // key.shape[:-1].numel(), 1))
+    for start, end in pairwise(length * index // count for index in range(count + 1)):
+        yield slice(start, end), query[..., start:end, :].contiguous()
 
 
 class _Chunked(torch.autograd.Function):
@@ -116,16 +121,16 @@ class _Chunked(torch.autograd.Function):
     def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, attend: Attention) -> Tensor:
         context.save_for_backward(query, key, value)
         context.attend = attend
-        query, key, value = query.detach(), key.detach(), value.detach()
-        return torch.cat([attend(rows, query[..., rows, :], key, value) for rows in _chunks(query, key)], -2)
+        query, key, value = query.detach(), key.detach().contiguous(), value.detach().contiguous()
+        return torch.cat([attend(rows, some, key, value) for rows, some in _chunks(query, key)], -2)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, *shared = (each.detach() for each in context.saved_tensors)
         key, value = (each.float().requires_grad_() for each in shared)  # Their gradients are summed over chunks.
         of_query = torch.empty_like(query)
-        for rows in _chunks(query, key):
-            some = query[..., rows, :].float().requires_grad_()
+        for rows, part in _chunks(query, key):
+            some = part.float().requires_grad_()
             with torch.enable_grad():
                 context.attend(rows, some, key, value).backward(gradient[..., rows, :].float())
             of_query[..., rows, :] = some.grad

@@ -28,7 +28,7 @@ def why_no_w8a8(device: torch.device, form: str) -> str | None:
     return None
 
 
-def why_no_compile(device: torch.device, dtype: torch.dtype) -> str | None:
+def why_no_compile(device: torch.device, dtype: torch.dtype, form: str = "none") -> str | None:
     """A missing C compiler, which a CPU and Triton both need, is found only by trying."""
     from torch.utils._triton import has_triton_package
 
@@ -38,6 +38,8 @@ def why_no_compile(device: torch.device, dtype: torch.dtype) -> str | None:
         return "this card is too old for Triton"
     if emulates_bfloat16(device, dtype):
         return "this card has no bfloat16, so only float16 and float32 can be compiled"
+    if form == "fp8" and is_older_than(device, W8A8_CAPABILITY["fp8"]) and torch.__version__ < "2.13":
+        return "Triton cannot read fp8 on this card before torch 2.13, though it can int8"
     if device.type == "cuda" and not has_triton_package():
         minor = int(torch.__version__.split(".")[1])  # Triton 3.6 goes with torch 2.10 and 2.11, 3.7 with the next two.
         package = "triton-windows" if sys.platform == "win32" else "triton"

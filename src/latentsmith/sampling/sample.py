@@ -78,7 +78,7 @@ def sample(
     placement, autoencoder = family.placement(device, dtype), family.autoencoder.tiled(vae_tile)
     start_on(placement)
     wishes.check(placement.device)
-    compiling = choose_compiling(compile, placement, repays=False)
+    compiling = choose_compiling(compile, replace(placement, quantize=quantize or "none"), repays=False)
     if compiling.obstacle:
         note(str(compiling))
     references = References.read(family, reference)

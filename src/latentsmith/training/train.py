@@ -5,6 +5,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypedDict
 
+import torch
+
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family
 from latentsmith.families.registry import open_model
@@ -103,8 +105,13 @@ def _persevere(
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error) or team.size > 1:  # The others are waiting in the middle of the step.
                 raise
+            if placement.device.type == "cuda" and (isinstance(error, MemoryError) or "CPUAllocator" in str(error)):
+                # A leaner plan would only offload more.
+                raise LatentsmithError(f"Out of CPU memory while training. {FREEING}") from error
             too_much = prepared.plan.needed
             note("Out of memory. Making a leaner plan, and repeating the step.")
+        # What a failed backward pass left in autograd's queue holds the network, until another pass drains that.
+        torch.ones(1, requires_grad=True).square().backward()
         release_memory()
 
 

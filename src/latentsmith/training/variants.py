@@ -30,6 +30,8 @@ def keep_run_variants(
             keep_variants([denoiser], lambda: content_key(denoiser.identity()) == inputs.get("denoiser"))
             keep_variants([vae.component], lambda: pictures.find_shelf().name == inputs.get("vae"))
             keep_variants(text, lambda: content_key(family.text.recipe()) == inputs.get("text encoder"))
+        elif settings.full:  # Its weights are trained in float32, so they start from all of their bits.
+            keep_variants([denoiser], lambda: denoiser.variant is None)
         return [part.variants for part in parts]
 
     for part, variants in zip(parts, team.lead(choose), strict=True):

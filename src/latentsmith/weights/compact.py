@@ -64,7 +64,8 @@ class CompactLinear(nn.Linear):
         if self._w8a8 == "off" or rows.shape[0] < w8a8.FEWEST_ROWS:
             return product(rows, self.unpacked())
         codes, scales = self._parts
-        return w8a8.product_in_8_bits(rows, codes, self._form).mul_(scales.T).to(rows.dtype)
+        # torch 2.11's compiler drops the gradient of a function whose last operator hands back its own input.
+        return w8a8.product_in_8_bits(rows, codes, self._form).mul_(scales.T).to(rows.dtype, copy=True)
 
     def input_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
         if self._w8a8 != "both" or gradient.shape[0] < w8a8.FEWEST_ROWS:

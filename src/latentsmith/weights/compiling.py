@@ -92,7 +92,7 @@ def choose_compiling(mode: str, placement: Placement, repays: bool) -> Compiling
         raise LatentsmithError(f"Unknown --compile {mode!r}. Use one of {', '.join(MODES)}.")
     if mode == "off" or (mode == "auto" and not (repays and placement.device.type == "cuda")):
         return Compiling()
-    obstacle = why_no_compile(placement.device, placement.dtype)
+    obstacle = why_no_compile(placement.device, placement.dtype, placement.quantize)
     return Compiling(obstacle is None, obstacle)
 
 

@@ -17,6 +17,7 @@ from latentsmith.errors import LatentsmithError, some
 from latentsmith.runtime.devices import Placement, explain_out_of_memory
 from latentsmith.runtime.extras import bitsandbytes
 from latentsmith.runtime.model_files import parse_json
+from latentsmith.runtime.progress import note
 from latentsmith.runtime.quiet import quietly
 from latentsmith.runtime.sharding import shard_like
 from latentsmith.runtime.stored import FP8, Shapes, Weights, open_stored, scaled_back, shapes_of
@@ -106,6 +107,9 @@ def fill(network: Network, component: Component, placement: Placement, rename: R
 
     Buffers stay float32. Parameters that already have values, such as an adapter's, are left as they are.
     """
+    if placement.dtype == torch.float32 and component.variants[1:] and component.variant == "fp16":
+        note(f"{component} is read from its .fp16 file, since the float32 one has not been downloaded.")
+        del component.variants[1:]
     buffers = dict(network.named_buffers())
     expected = {name: tensor for name, tensor in network.state_dict().items() if tensor.is_meta or name in buffers}
     with LOADING:
