@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import re
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,6 +25,13 @@ os.environ |= {
 
 gc.set_threshold(50_000)
 LONGEST = {"test_starter", "test_clusters", "test_many_processes", "test_docs", "test_coreml", "test_webgpu_families"}
+LONGEST |= {"test_compiling", "test_doctor"}
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m cuda` and `-m mps` are run on machines that lack the browser and the extras, which other files import."""
+    if config.option.markexpr in ("cuda", "mps") and collection_path.match("test_*.py"):
+        return not re.search(r"mark\.(cuda|mps)|getattr\(pytest\.mark", collection_path.read_text("utf-8")) or None
 
 
 def pytest_collection_modifyitems(items):

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.torch_version import TorchVersion
 from support import cards, plain, stock
 from support.datasets import write_photos
 from support.fast import gradient_error, graphs  # noqa: F401
 from support.runs import PARITY_DB, QUIET, metric, ours, quick_train, shorten_captions, state  # noqa: F401
+from torch.torch_version import TorchVersion
 
 import latentsmith
 from latentsmith import LatentsmithError

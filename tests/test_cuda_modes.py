@@ -7,7 +7,6 @@ from support.datasets import write_photos
 from support.fast import gradient_error
 from support.runs import QUIET, metric, ours
 from torch._dynamo.utils import counters
-
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import latentsmith

@@ -1,5 +1,8 @@
 """Writing and reading small datasets."""
 
+import io
+import tarfile
+
 import numpy as np
 from PIL import Image
 
@@ -11,6 +14,24 @@ SHAPES = [(96, 64), (64, 96), (80, 80)]
 def picture(seed, size=(64, 64)):
     colours = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
     return Image.fromarray(colours).resize(size, Image.Resampling.BICUBIC)
+
+
+def encode(source, kind="PNG", **options):
+    if kind in {"JPEG", "MPO", "WEBP", "AVIF", "HEIF"}:
+        options.setdefault("quality", 95)
+    buffer = io.BytesIO()
+    source.copy().save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def tar(members):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, data in members.items() if isinstance(members, dict) else members:
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return buffer.getvalue()
 
 
 def write_photos(folder, count=4, shapes=SHAPES):

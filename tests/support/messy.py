@@ -5,19 +5,18 @@ show. A sample's `tolerance` is the largest mean absolute error, on 0-255, at fu
 """
 
 import gzip
-import io
 import json
 import struct
-import tarfile
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pillow_heif
 from numpy.typing import NDArray
 from PIL import Image
+
+from support.datasets import encode, tar
 
 pillow_heif.register_heif_opener()
 
@@ -57,14 +56,6 @@ def picture() -> Pixels:
 def image(values: Pixels, mode: str | None = None) -> Image.Image:
     data = np.rint(values.clip(0, 1) * 255).astype(np.uint8)
     return Image.frombytes(mode, data.shape[1::-1], data.tobytes()) if mode else Image.fromarray(data)
-
-
-def encode(source: Image.Image, kind: str = "PNG", **options: Any) -> bytes:
-    if kind in {"JPEG", "MPO", "WEBP", "AVIF", "HEIF"}:
-        options.setdefault("quality", 95)
-    buffer = io.BytesIO()
-    source.copy().save(buffer, kind, **options)
-    return buffer.getvalue()
 
 
 def orientation(value: int) -> bytes:
@@ -122,16 +113,6 @@ def adobe_rgb_jpeg(values: Pixels) -> bytes:
     tags = dict(zip((b"rXYZ", b"gXYZ", b"bXYZ"), map(icc_xyz, adobe), strict=True))
     tags |= dict.fromkeys((b"rTRC", b"gTRC", b"bTRC"), icc_gamma(2.2))
     return encode(image(wide), "JPEG", subsampling=0, icc_profile=icc_profile(b"RGB ", tags))
-
-
-def tar(members: Files | list[tuple[str, bytes]]) -> bytes:
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for name, data in members.items() if isinstance(members, dict) else members:
-            info = tarfile.TarInfo(name)
-            info.size = len(data)
-            archive.addfile(info, io.BytesIO(data))
-    return buffer.getvalue()
 
 
 def pair(stem: str, data: bytes, text: str = TEXT_B, extension: str = "jpg") -> Files:

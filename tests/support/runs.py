@@ -17,8 +17,7 @@ import latentsmith
 from latentsmith.cli import main
 from latentsmith.families.flux2 import Flux2Klein
 from support import forks
-from support.datasets import picture
-from support.messy import encode, tar
+from support.datasets import encode, picture, tar
 from support.servers import wait_until
 
 PARITY_DB = 65
