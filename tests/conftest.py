@@ -30,8 +30,9 @@ LONGEST |= {"test_compiling", "test_doctor"}
 
 def pytest_ignore_collect(collection_path, config):
     """`-m cuda` and `-m mps` are run on machines that lack the browser and the extras, which other files import."""
-    if config.option.markexpr in ("cuda", "mps") and collection_path.match("test_*.py"):
-        return not re.search(r"mark\.(cuda|mps)|getattr\(pytest\.mark", collection_path.read_text("utf-8")) or None
+    if config.option.markexpr not in ("cuda", "mps") or not collection_path.match("test_*.py"):
+        return None
+    return not re.search(r"mark\.(cuda|mps)|getattr\(pytest\.mark", collection_path.read_text("utf-8"))
 
 
 def pytest_collection_modifyitems(items):
