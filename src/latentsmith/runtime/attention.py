@@ -133,5 +133,5 @@ class _Chunked(torch.autograd.Function):
             some = part.float().requires_grad_()
             with torch.enable_grad():
                 context.attend(rows, some, key, value).backward(gradient[..., rows, :].float())
-            of_query[..., rows, :] = some.grad
+            of_query[..., rows, :] = some.grad  # type: ignore[assignment]
         return of_query, key.grad, value.grad, None
