@@ -13,6 +13,7 @@ import pytest
 import torch
 from PIL import ImageOps
 from support.cards import RTX_4090, pretend
+from support.fast import graphs  # noqa: F401
 
 import latentsmith
 from latentsmith.data import images
@@ -208,6 +209,21 @@ def test_a_mode_that_goes_wrong_is_a_row_with_no_ratio(here, klein, monkeypatch)
     assert summary["failures"] == ["int8", "nf4"] and not any("ratio" in row for row in rows.values())
 
 
+def test_the_compiled_peer_is_compiled_whole(here, klein, graphs):  # noqa: F811
+    summary = latentsmith.doctor(speed=True, model=klein.folder, only=["plain-compiled", "eager"], device="cpu")
+    rows = by_name(summary["timings"])
+    assert graphs() >= 2 and summary["failures"] == []
+    assert rows["eager"]["compiled_ratio"] == pytest.approx(
+        rows["plain-compiled"]["seconds"] / rows["eager"]["seconds"]
+    )
+
+
+def test_a_cpu_with_no_compiler_skips_compiling(here):
+    with torch._inductor.config.patch({"cpp.cxx": ("no-such-compiler",)}):
+        [check] = latentsmith.doctor(only="compiled", device="cpu")["checks"]
+    assert check["status"] == "skipped" and "C++ compiler" in check["detail"]
+
+
 def test_a_cpu_is_not_given_more_than_its_memory(here, monkeypatch):
     spoil(monkeypatch, speed, "measure_room", lambda room: room._replace(device=1000))
     summary = latentsmith.doctor(speed=True, model="starter", only="eager", device="cpu")
@@ -295,14 +311,14 @@ DEVICES = [pytest.param(device, marks=getattr(pytest.mark, device)) for device i
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_every_check_on_a_real_device(device):
-    summary = latentsmith.doctor(device=device, minutes=20)
+    summary = latentsmith.doctor(device=device)
     assert summary["failures"] == [] and summary["device"].startswith(device), markdown(summary)
     assert all(by_name(summary["checks"])[name]["status"] == "passed" for name in ("cache", "sampling", "offloaded"))
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_speed_on_a_real_device(device, klein):
-    summary = latentsmith.doctor(speed=True, model=klein.folder, resolution=256, device=device, minutes=20)
+    summary = latentsmith.doctor(speed=True, model=klein.folder, resolution=256, device=device)
     assert summary["failures"] == [], markdown(summary)
     assert {row["status"] for row in summary["timings"]} <= {"passed", "skipped"}, markdown(summary)
     assert by_name(summary["timings"])["eager"]["peak_bytes"] > 0

@@ -30,7 +30,7 @@ def doctor(
         resolution: The side of that model's pictures. By default its own.
         only: Run only the row of this name; may be repeated.
         gradient_checkpointing: Whether both sides of --speed recompute every block, or none.
-        minutes: Stop after this long. One row may take a third of it.
+        minutes: Stop after this long. Without --only, one row may take a third of it.
     """
     summary = latentsmith.doctor(
         speed=speed,

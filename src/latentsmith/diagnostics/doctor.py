@@ -68,7 +68,8 @@ def doctor(
     place = f"cuda:{chosen.index or 0}" if chosen.type == "cuda" else chosen.type
     gpus = [each["id"] for each in machine["devices"] if each["usable"] and each["id"] != "cpu" and not device]
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder, closing(Worker(Path(folder))) as worker:
-        visit = _Visit(worker, Path(folder), started + 60 * minutes - SPARE_SECONDS, 60 * minutes * ROW_SHARE)
+        longest = 60 * minutes * (1 if only else ROW_SHARE)
+        visit = _Visit(worker, Path(folder), started + 60 * minutes - SPARE_SECONDS, longest)
         subject = find_subject(model, visit.scratch, resolution, place, dtype)
         precision = dtype_name(choose_dtype(dtype, chosen, open_model(subject.folder).text.half_dtype))
         note(f"{'Timing' if speed else 'Checking'} {place}, for {minutes:g} minutes at most.")

@@ -43,9 +43,21 @@ def require(mode: Mode, placement: Placement) -> None:
     elif mode.get("w8a8") in ("forward", "both"):
         reason = why_no_w8a8(device, str(form))
     if reason is None and mode.get("compile") == "on":
-        reason = why_no_compile(device, placement.dtype)
+        reason = why_no_compile(device, placement.dtype, str(form)) or _why_no_compiler(device)
     if reason:
         raise NotRunError("skipped", reason)
+
+
+def _why_no_compiler(device: torch.device) -> str | None:
+    """A CPU compiles only if it is asked to, so nothing is wrong with one that cannot."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    try:
+        if device.type == "cpu":
+            get_cpp_compiler()
+    except RuntimeError:
+        return "Compiling for a CPU needs a C++ compiler."
+    return None
 
 
 class Lesson(NamedTuple):
@@ -133,7 +145,7 @@ class PlainStep:
         if settings.gradient_checkpointing:
             network.enable_gradient_checkpointing()
         if settings.compile == "on":
-            network.compile_repeated_blocks()
+            network.compile_repeated_blocks(fullgraph=True)  # A graph break would flatter us.
         assert settings.lr is not None
         self._optimizer = torch.optim.AdamW(self.parameters.values(), settings.lr, weight_decay=settings.weight_decay)
         self._scaler = torch.amp.GradScaler(placement.device.type, enabled=placement.dtype == torch.float16)

@@ -115,7 +115,8 @@ def plan_memory(
     kept_in_run = sum(activations.kept.values()) * settings.accumulate * settings.steps
     if settings.autocasts and placement.device.type == "cuda":
         activations = activations.scaled(AUTOCAST_GROWTH)
-    if settings.w8a8 not in (None, "off"):  # Unless they are compiled, their sums pass through int32 and float32.
+    is_eager = not choose_compiling(settings.compile, placement, kept_in_run > COMPILING_REPAID).is_on
+    if is_eager and settings.w8a8 not in (None, "off"):  # Their sums pass through int32 and float32.
         activations = activations._replace(outside=activations.outside + max(activations.kept.values()))
     trained_bytes = FLOAT * (2 + bool(settings.ema)) + STATE_BYTES[settings.optimizer]  # With gradients and moments.
     adapters = sum(rank * _rows_and_columns(network.get_submodule(path)) for path, rank in ranks.items())
