@@ -112,11 +112,12 @@ def plan_memory(
     network, whole = family.denoiser_outline(), measure_room(placement.device, settings.memory, team.local_size)
     whole = whole._replace(device=min(whole.device, within), spent=min(whole.spent, within))
     bulk, activations = Bulk.of([network]), _activations(family, settings.full, placement, ranks, load)
-    kept_in_run = sum(activations.kept.values()) * settings.accumulate * settings.steps
+    repays = sum(activations.kept.values()) * settings.accumulate * settings.steps > COMPILING_REPAID
     if settings.autocasts and placement.device.type == "cuda":
         activations = activations.scaled(AUTOCAST_GROWTH)
-    is_eager = not choose_compiling(settings.compile, placement, kept_in_run > COMPILING_REPAID).is_on
-    if is_eager and settings.w8a8 not in (None, "off"):  # Their sums pass through int32 and float32.
+    wishes = Wishes(settings.quantize, settings.offload, w8a8=settings.w8a8)
+    if wishes.has_w8a8 and not choose_compiling(settings.compile, placement, repays).is_on:
+        # Eager 8-bit sums pass through int32 and float32.
         activations = activations._replace(outside=activations.outside + max(activations.kept.values()))
     trained_bytes = FLOAT * (2 + bool(settings.ema)) + STATE_BYTES[settings.optimizer]  # With gradients and moments.
     adapters = sum(rank * _rows_and_columns(network.get_submodule(path)) for path, rank in ranks.items())
@@ -126,7 +127,6 @@ def plan_memory(
     most = [] if settings.gradient_checkpointing is False else list(activations.kept)
 
     room, text = whole.less(adapters * trained_bytes), None
-    wishes = Wishes(settings.quantize, settings.offload, w8a8=settings.w8a8)
     if settings.parallel == "fsdp" or (settings.full and team.size > 1):
         wishes = Wishes("none", 0)
     elif settings.full:  # Its weights would be in float32 all the same.
@@ -156,7 +156,7 @@ def plan_memory(
         whole.host - room.host,
         whole.device,
         needed < whole.spent / 2,
-        choose_compiling(settings.compile, denoiser, kept_in_run > COMPILING_REPAID),
+        choose_compiling(settings.compile, denoiser, repays),
     )
 
 

@@ -131,13 +131,17 @@ class Wishes:
             need("bitsandbytes", "quant", "nf4")
 
     @property
+    def has_w8a8(self) -> bool:
+        return self.w8a8 not in (None, "off")
+
+    @property
     def form(self) -> str | None:
-        return self.quantize or (None if self.w8a8 in (None, "off") else "int8")
+        return self.quantize or ("int8" if self.has_w8a8 else None)
 
     def check(self, device: torch.device) -> None:
         if self.quantize == "fp8" and device.type == "mps":
             raise LatentsmithError("Apple GPUs have no fp8. Use int8, which takes the same memory.")
-        if self.form and self.w8a8 not in (None, "off") and (reason := why_no_w8a8(device, self.form)):
+        if self.form and self.has_w8a8 and (reason := why_no_w8a8(device, self.form)):
             raise LatentsmithError(f"--w8a8 {self.w8a8} asks for 8-bit products, but {reason}.")
 
     def choices(self, placement: Placement, order: Sequence[tuple[str, bool]]) -> Iterator[Placement]:
