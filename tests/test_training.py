@@ -1,6 +1,7 @@
 import gc
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import latentsmith
 from latentsmith import LatentsmithError
 from latentsmith.encoders.base import TextEncoder
 from latentsmith.families.autoencoder import Decoder, Encoder
+from latentsmith.families.sd15 import StableDiffusion
 from latentsmith.training import previews
 from latentsmith.training.trainer import Trainer
 
@@ -164,3 +166,12 @@ def test_a_run_inside_its_source_is_not_read_as_pictures(short, photos, models):
         settings = QUIET | {"steps": steps, "preview_every": 1, "preview_steps": 1, "trigger": "ohwx"}
         summary = latentsmith.train(photos, models("klein"), photos / "run", **settings)
         assert (summary["cache"]["samples"], summary["cache"]["skipped"]) == (4, [])
+
+
+@pytest.mark.parametrize(("asked", "side"), [({}, 32), ({"preview_prompt": "a fox"}, 64)])
+def test_only_previews_that_nobody_asked_for_are_small(train, monkeypatch, asked, side):
+    spec = StableDiffusion._spec
+    monkeypatch.setattr(StableDiffusion, "_spec", lambda self: replace(spec(self), preview_resolution=32))
+    run = train("sd15", steps=1, preview_every=1, preview_steps=1, **asked)
+    with Image.open(run / "previews/step-000001-0.png") as preview:
+        assert preview.size == (side, side)
