@@ -15,9 +15,9 @@ fn locate(cells: vec4u, tap: u32) -> Rows {
 fn inputs(rows: Rows, step: u32) -> mat4x4f {
   let at = rows.starts + step;
   return mat4x4f(
-    select(vec4f(), source[at.x], rows.present.x),
-    select(vec4f(), source[at.y], rows.present.y),
-    select(vec4f(), source[at.z], rows.present.z),
-    select(vec4f(), source[at.w], rows.present.w),
+    select(vec4f(), vec4f(source[at.x]), rows.present.x),
+    select(vec4f(), vec4f(source[at.y]), rows.present.y),
+    select(vec4f(), vec4f(source[at.z]), rows.present.z),
+    select(vec4f(), vec4f(source[at.w]), rows.present.w),
   );
 }

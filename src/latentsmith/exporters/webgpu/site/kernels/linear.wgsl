@@ -6,5 +6,5 @@ fn locate(rows: vec4u, tap: u32) -> Rows {
 
 fn inputs(rows: Rows, step: u32) -> mat4x4f {
   let at = rows.starts + step;
-  return mat4x4f(source[at.x], source[at.y], source[at.z], source[at.w]);
+  return mat4x4f(vec4f(source[at.x]), vec4f(source[at.y]), vec4f(source[at.z]), vec4f(source[at.w]));
 }
