@@ -12,6 +12,7 @@ import torch
 from latentsmith.errors import LatentsmithError
 from latentsmith.exporters.common.graph import Shape
 from latentsmith.exporters.webgpu.compiler import ir, kernels
+from latentsmith.exporters.webgpu.compiler.attention import attention
 from latentsmith.exporters.webgpu.compiler.ir import Graph, Node
 from latentsmith.exporters.webgpu.compiler.tasks import Access, Call, Expression, Kernel, Port, Result, Routine, Task
 from latentsmith.exporters.webgpu.compiler.views import View
@@ -121,7 +122,7 @@ class _LayoutBuilder:
             shape = (heads, queries, keys + -keys % 4)
             padded = torch.empty(0, device="meta").as_strided(shape, scores.strides, scores.offset)
             bias = View(scores.buffer, padded).access()
-        kernel = kernels.attention(op, [self._vector_rows(each) for each in sources[:3]])
+        kernel = attention(op, [self._vector_rows(each) for each in sources[:3]])
         return self._run(kernel, (queries, heads, depth), bias).permute((1, 0, 2))
 
     def _run(

@@ -32,21 +32,21 @@ fn four_tokens(first: u32, count: u32) -> vec4u {
 fn query_block(head: u32, first: u32, step: u32) -> mat4x4f {
   let s = job.settings;
   let at = s.query_start + head * s.query_head + step + four_tokens(first, s.queries) * s.query_token;
-  return s.scale * transpose(mat4x4f(query[at.x], query[at.y], query[at.z], query[at.w]));
+  return s.scale * transpose(mat4x4f(vec4f(query[at.x]), vec4f(query[at.y]), vec4f(query[at.z]), vec4f(query[at.w])));
 }
 
 // `query_block * key_block` is a block of scores.
 fn key_block(head: u32, first: u32, step: u32) -> mat4x4f {
   let s = job.settings;
   let at = s.key_start + head * s.key_head + step + four_tokens(first, s.keys) * s.key_token;
-  return mat4x4f(key[at.x], key[at.y], key[at.z], key[at.w]);
+  return mat4x4f(vec4f(key[at.x]), vec4f(key[at.y]), vec4f(key[at.z]), vec4f(key[at.w]));
 }
 
 // `shares * value_block` is a block of sums.
 fn value_block(head: u32, first: u32, step: u32) -> mat4x4f {
   let s = job.settings;
   let at = s.value_start + head * s.value_head + min(step, DEPTH - 1) + four_tokens(first, s.keys) * s.value_token;
-  return transpose(mat4x4f(value[at.x], value[at.y], value[at.z], value[at.w]));
+  return transpose(mat4x4f(vec4f(value[at.x]), vec4f(value[at.y]), vec4f(value[at.z]), vec4f(value[at.w])));
 }
 
 // What the scores start from: the bias, with keys past the end hidden.
