@@ -1,7 +1,6 @@
 """How each kernel in site/kernels is launched: its operands, its settings and its workgroups."""
 
 import math
-from collections.abc import Sequence
 
 from latentsmith.exporters.common.graph import Shape
 from latentsmith.exporters.webgpu.compiler import ir
@@ -9,7 +8,6 @@ from latentsmith.exporters.webgpu.compiler.tasks import Buffer, Kernel, Operand
 from latentsmith.exporters.webgpu.compiler.views import View
 
 THREADS = 64  # In a workgroup of each kernel that treats its threads as one flat range.
-MAX_SLICE = 32  # Vectors of each value that attention sums at once. Deeper heads take several passes.
 
 
 def _groups(threads: int) -> int:
@@ -21,13 +19,14 @@ def elementwise(count: int) -> Kernel:
 
 
 def product(op: ir.Product, source: View, shape: Shape) -> Kernel:
-    """`source` is (rows, inputs), or HWC for a convolution."""
+    """`source` is (rows, inputs), or for a convolution HWC or a pair of those."""
     matrix, rows, outputs = op.matrix, math.prod(shape[:-1]), shape[-1]
     weights = Buffer(matrix.bytes // 4, matrix)
     settings = {"rows": rows, "columns": outputs // 4, "depth": source.shape[-1] // 4}
-    settings |= {"row_stride": source.strides[0] // 4, "ranges": matrix.code_bytes // 16}
+    settings |= {"row_stride": source.strides[-3 if op.window else 0] // 4, "ranges": matrix.code_bytes // 16}
     if op.window:
-        settings |= op.window._asdict() | {"cell_stride": source.strides[1] // 4, "output_width": shape[1]}
+        settings |= op.window._asdict() | {"cell_stride": source.strides[-2] // 4, "output_width": shape[-2]}
+        settings |= {"output_height": shape[-3], "image_stride": source.strides[0] // 4 if len(shape) == 4 else 0}
     settings |= {"taps": math.prod(matrix.taps), "taps_across": matrix.taps[1]}
     return Kernel(
         variants={
@@ -43,27 +42,6 @@ def product(op: ir.Product, source: View, shape: Shape) -> Kernel:
 
 def _in_strips(tiles: int) -> int:
     return tiles if tiles < 8 else 8 * math.ceil(tiles / 8)
-
-
-def attention(op: ir.Attention, tokens: Sequence[View]) -> Kernel:
-    """`tokens` are the queries, the keys and the values."""
-    (heads, queries, depth), keys = tokens[0].shape, tokens[1].shape[1]
-    passes = math.ceil(depth / 4 / MAX_SLICE)
-    named = dict(zip(("query", "key", "value"), tokens, strict=True))
-    settings: dict[str, float] = {"heads": heads, "queries": queries, "keys": keys, "scale": op.scale}
-    for name, view in named.items():
-        settings |= {f"{name}_head": view.strides[0] // 4, f"{name}_token": view.strides[1] // 4}
-    return Kernel(
-        variants={
-            "attention-register": _groups(heads * passes * math.ceil(queries / 4)),
-            "attention-workgroup": heads * passes * math.ceil(queries / 32),
-        },
-        libraries=("attention",),
-        operands=tuple(Operand(name, view.buffer, view.offset) for name, view in named.items()),
-        settings=settings,
-        constants={"DEPTH": depth // 4, "SLICE": math.ceil(depth / 4 / passes), "PASSES": passes},
-        cost=2 * heads * queries * keys * depth * (passes + 1),
-    )
 
 
 def normalise(op: ir.Normalise, shape: Shape) -> Kernel:

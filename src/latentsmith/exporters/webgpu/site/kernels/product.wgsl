@@ -21,6 +21,8 @@ struct Settings {
   taps_across: u32,
   cell_stride: u32,
   output_width: u32,
+  output_height: u32,
+  image_stride: u32,  // From the first image of a pair to the second.
   stride: i32,
   top: i32,
   left: i32,
