@@ -8,14 +8,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from latentsmith import __version__
+from latentsmith.data.caption_transforms import PLACEHOLDER
 from latentsmith.encoders.autoencoder import KLAutoencoder
 from latentsmith.encoders.base import TEXT_MASK
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family
-from latentsmith.files.state_dict import Weights
+from latentsmith.files.run_folder import RunFolder
+from latentsmith.files.run_weights import run_of
+from latentsmith.files.state_dict import Weights, open_state_dict
 from latentsmith.lora.adapter import Adapter
 from latentsmith.lora.formats import read_adapters
 from latentsmith.lora.merging import Stacked, combine, merged
+from latentsmith.lora.metadata import TRIGGER, table_in
 from latentsmith.models.lora_weights import applied, files_of
 from latentsmith.models.registry import open_named
 from latentsmith.sampling.request import choose_loras
@@ -81,6 +85,29 @@ class Source:
             "loras": loras,
         }
 
+    @cached_property
+    def runs(self) -> list[RunFolder]:
+        """The runs that it comes from: a full fine-tune, and then those of its LoRAs."""
+        paths = [Path(self.base.model_files.named["model"]), *(lora.path for lora in self.loras)]
+        return list({run.path: run for path in paths if path.is_absolute() and (run := run_of(path))}.values())
+
+    @cached_property
+    def triggers(self) -> list[str]:
+        """Those of its runs, and those that other LoRAs name in their headers."""
+        found = [trigger for run in self.runs for trigger in _run_triggers(run)]
+        found += [_stated_trigger(lora.path) for lora in self.loras if not run_of(lora.path)]
+        return list(dict.fromkeys(filter(None, found)))
+
+    @cached_property
+    def examples(self) -> list[str]:
+        """The prompts that its runs were given to preview. A default preview's is a caption, which is private."""
+        found = []
+        for run in self.runs:
+            config, trigger = run.read_config() or {}, next(iter(_run_triggers(run)), "")
+            prompts = [*config.get("preview_prompt", ()), *(table["prompt"] for table in config.get("previews", ()))]
+            found += [prompt.replace(PLACEHOLDER, trigger).strip() for prompt in prompts]
+        return list(dict.fromkeys(filter(None, found)))
+
     def check_compilable(self, target: str) -> None:
         """The runtimes of compiled exports know only text with no mask, and VAEs of the usual kind."""
         if TEXT_MASK in self.base.text.shapes or not isinstance(self.base.autoencoder, KLAutoencoder):
@@ -117,6 +144,19 @@ class Source:
         named = self.base.model_files.named
         names = [named["model"], named["vae"], named["model_yaml"], *(named["text_encoder"] or ())]
         return [Path(name) for name in names if name and Path(name).is_absolute()] + [each.path for each in self.loras]
+
+
+def _run_triggers(run: RunFolder) -> list[str]:
+    config = run.read_config() or {}
+    return [each for table in (config, *config.get("datasets", ())) if (each := table.get("trigger", "").strip())]
+
+
+def _stated_trigger(lora: Path) -> str:
+    """ai-toolkit states it as the one tag of a dataset of that name. Other tags are the words of captions."""
+    metadata = open_state_dict(lora).metadata
+    tags = table_in(metadata, "ss_tag_frequency")
+    word = next(iter(tags), "").removeprefix("1_")
+    return (metadata.get(TRIGGER) or word * (tags == {f"1_{word}": {word: 1}})).strip()
 
 
 def open_source(settings: ModelAndLoraSettings) -> Source:

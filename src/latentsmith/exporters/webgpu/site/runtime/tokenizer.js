@@ -1,5 +1,6 @@
 // A prompt to the ids that Python's tokenizer gives: added tokens, normalisers, pre-tokenizers, and then the model.
 
+/** @import { Pipeline } from "./pipeline.js" */
 /** @import { AddedToken, PreTokenizer, TokenizerFile } from "./types.js" */
 
 import { normalizerOf } from "./normalizers.js";
@@ -30,11 +31,10 @@ export class Tokenizer {
    * @param {string} prompt
    */
   encode(prompt) {
-    const { template, removes, opening, closing, length, padId, padsLeft } = this.file;
-    const text = template.join(prompt.toWellFormed().replaceAll(removes, ""));
+    const { opening, closing, length, padId, padsLeft } = this.file;
     const room = length - opening.length - closing.length;
     const own = [];
-    for (const id of this.#ids(text)) {
+    for (const id of this.#ids(prompt)) {
       if (own.push(id) === room) break;
     }
     const real = [...opening, ...own, ...closing];
@@ -44,8 +44,19 @@ export class Tokenizer {
     return { ids, mask: new Float32Array(length).fill(1, start, start + real.length) };
   }
 
-  /** @param {string} text */
-  *#ids(text) {
+  /**
+   * The prompt's own tokens, and how many of them fit, without those of the template.
+   * @param {string} prompt
+   */
+  count(prompt) {
+    const { opening, closing, length } = this.file;
+    const [around, all] = ["", prompt].map((text) => Array.from(this.#ids(text)).length);
+    return { tokens: all - around, limit: length - opening.length - closing.length - around };
+  }
+
+  /** @param {string} prompt */
+  *#ids(prompt) {
+    const text = this.file.template.join(prompt.toWellFormed().replaceAll(this.file.removes, ""));
     let isFirst = true;
     for (const raw of this.findRaw(text)) {
       for (const piece of typeof raw === "number" ? [raw] : this.findNormalized(this.normalize(raw))) {
@@ -67,6 +78,17 @@ export class Tokenizer {
     );
   }
 }
+
+/**
+ * For the encoder that has the least room to spare. One that gives only a pooled vector is not counted.
+ * @param {Pipeline} pipeline
+ * @param {string} prompt
+ */
+export const countTokens = ({ manifest, programs, tokenizers }, prompt) =>
+  tokenizers
+    .filter((_, index) => "hidden" in programs[manifest.encoders[index].name].outputs)
+    .map((tokenizer) => tokenizer.count(prompt))
+    .reduce((worst, each) => (each.tokens - each.limit > worst.tokens - worst.limit ? each : worst));
 
 /**
  * A function that splits a text into the ids of these tokens, and the text between them.
