@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from latentsmith.exporters.common.graph import Shape
-from latentsmith.exporters.webgpu.compiler.ir import Lookup
+from latentsmith.exporters.webgpu.compiler.ir import Lookup, Node
 from latentsmith.exporters.webgpu.matrices import Matrix
 
 MAX_RANK = 5  # Of an access, as `common.wgsl` has it.
@@ -127,9 +127,12 @@ class Port(NamedTuple):
 
 @dataclass(frozen=True)
 class Routine:
+    """`values` has the node that each buffer was made for. A copy has none, nor has a kernel's own work."""
+
     inputs: dict[str, Port]
     outputs: dict[str, Port]
     tasks: list[Task]
+    values: Mapping[Buffer, Node] = field(default_factory=dict)
 
 
 def accesses(expression: Expression | None) -> Iterator[Access]:
