@@ -25,6 +25,7 @@ from latentsmith.exporters.webgpu.compiler.program import compile_graph
 from latentsmith.exporters.webgpu.manifest import BINDING_BYTES, text_digest
 from latentsmith.exporters.webgpu.weights import WeightBanks
 from support import stock
+from support.lavapipe import lavapipe
 
 PATIENCE = 300_000  # Milliseconds. The GPU is emulated, and the machine may be busy.
 FIXTURES = Path(__file__).parents[1] / "fixtures/web"
@@ -115,6 +116,21 @@ def static_host(folder, handler=Quiet):
         server.shutdown()
 
 
+@contextmanager
+def in_chromium(folder):
+    with chromium() as browser, static_host(folder) as url:
+        page = browser.new_page()
+        page.goto(url)
+        yield page
+
+
+@contextmanager
+def on_lavapipe(folder):
+    """Like a page at the folder's address, for `load_beside`, `generate` and `failure`."""
+    with static_host(folder) as url, lavapipe(folder, url) as page:
+        yield page
+
+
 def load(page, url, **options):
     """Leaves the export in the page's `model`."""
     page.goto(url)
@@ -136,7 +152,7 @@ def failure(page, call):
 
 
 def generate(page, name="model", **options):
-    script = f"(options) => {name}.generate(options).then(({{ width, height, data }}) => [width, height, data])"
+    script = f"(options) => {name}.generate(options).then(({{ width, height, data }}) => [width, height, [...data]])"
     width, height, data = page.evaluate(script, options)
     return Image.fromarray(np.array(data, dtype=np.uint8).reshape(height, width, 4)).convert("RGB")
 
@@ -162,12 +178,13 @@ def stage_of(function, *layers, **shapes):
 class Bench:
     """Runs lone stages through the compiler and the runtime, on one device so that shaders are compiled once."""
 
-    RUN = """async ({ program, network, inputs, variant, files }) => {
+    RUN = """async ({ program, network, inputs, variant }) => {
       const modules = ["gpu", "kernels", "download", "weights", "session"].map((m) => import(`./runtime/${m}.js`));
       const { Gpu, Kernels, Parts, loadWeights, Session } = Object.assign({}, ...(await Promise.all(modules)));
       window.kernels ??= new Kernels(await Gpu.open());
-      kernels.forced = variant;
-      window.fetched ??= await kernels.fetch(new URL(location), [{ libraries: files, variants: [] }]) ?? true;
+      kernels.forced = undefined;
+      await kernels.fetch(new URL(location), program.shaders);
+      kernels.forced = variant ?? undefined;
       const parts = new Parts(new URL("weights/", location));
       const { weights } = await loadWeights(kernels.gpu, parts, { weights: network }, {});
       const session = new Session("test", kernels, program, weights);
@@ -181,12 +198,11 @@ class Bench:
 
     @classmethod
     @contextmanager
-    def open(cls, folder):
+    def open(cls, folder, driver="swiftshader"):
+        """SwiftShader has subgroups of 4, and no other feature. "lavapipe" has them all, and is faster."""
         copy_site(folder)
         (folder / "index.html").write_text("")
-        with chromium() as browser, static_host(folder) as url:
-            page = browser.new_page()
-            page.goto(url)
+        with {"swiftshader": in_chromium, "lavapipe": on_lavapipe}[driver](folder) as page:
             yield cls(page, folder)
 
     def compile(self, stage, bits=16, limit=BINDING_BYTES):
@@ -197,6 +213,17 @@ class Bench:
 
     def run(self, compiled, variant="register"):
         script = f"async (text) => (await ({self.RUN})(JSON.parse(text))).join()"  # Playwright is slow with arrays.
-        files = [path.stem for path in self.folder.glob("kernels/*")]
-        given = json.dumps(compiled | {"variant": variant, "files": files})
+        given = json.dumps(compiled | {"variant": variant})
         return torch.tensor([float(y) for y in self.page.evaluate(script, given).split(",")])
+
+    def variants(self, compiled):
+        """Those that the stage has, and the device can run. Asked for any other, `run` uses the plain kernel."""
+        script = """async (shaders) => {
+          const [{ Gpu }, { Kernels }] = [await import("./runtime/gpu.js"), await import("./runtime/kernels.js")];
+          window.kernels ??= new Kernels(await Gpu.open());
+          kernels.forced = undefined;
+          await kernels.fetch(new URL(location), shaders);
+          return shaders.flatMap((shader) => kernels.offered(shader).map((place) => shader.variants[place]));
+        }"""
+        shaders = [shader for shader in compiled["program"]["shaders"] if len(shader["variants"]) > 1]
+        return list(dict.fromkeys(name.partition("-")[2] for name in self.page.evaluate(script, shaders)))

@@ -1,7 +1,8 @@
-// The device, with WebGPU's default limits and no optional features. Its faults become errors that can be acted on.
+// The device, with WebGPU's default limits and what features it has. Its faults become errors that can be acted on.
 
 import { LatentsmithError } from "./errors.js";
 import { inWords, sum } from "./numbers.js";
+import { FEATURES } from "./shaders.js";
 
 /** @typedef {{ pipeline: GPUComputePipeline, bindings: GPUBindGroup, groups: number, cost: number }} Launch */
 
@@ -51,7 +52,8 @@ export class Gpu {
 
   static async open() {
     const adapter = await requestAdapter();
-    const device = await adapter.requestDevice().catch((cause) => {
+    const requiredFeatures = Object.values(FEATURES).filter((feature) => adapter.features.has(feature));
+    const device = await adapter.requestDevice({ requiredFeatures }).catch((cause) => {
       throw new LatentsmithError("no-webgpu", `WebGPU is present, but gave no device: ${cause.message}`, { cause });
     });
     return new Gpu(device, described(adapter));

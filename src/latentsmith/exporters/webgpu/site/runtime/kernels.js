@@ -6,6 +6,7 @@
 
 import { fetchText } from "./download.js";
 import { requireInput } from "./errors.js";
+import { join, lacking } from "./shaders.js";
 
 // A trial grows until it outlasts the timer's noise, or until a GPU has repeated it this often in no time.
 const TRIAL_MILLISECONDS = 20;
@@ -15,7 +16,10 @@ const ROUNDS = 3; // The best counts, since other work can only slow a trial, an
 
 /** @param {Variant} [variant] */
 export const requireVariant = (variant) =>
-  requireInput([undefined, "register", "workgroup"].includes(variant), 'The variant is "register" or "workgroup".');
+  requireInput(variant === undefined || typeof variant === "string", 'The variant is a name, such as "register".');
+
+/** @param {string} file "product-register" is the variant "register". */
+const variantOf = (file) => file.slice(file.indexOf("-") + 1);
 
 export class Kernels {
   /** @type {Map<string, string>} */
@@ -24,6 +28,8 @@ export class Kernels {
   #pipelines = new Map();
   /** @type {Map<string, string>} */
   #winners = new Map();
+  /** The variants that this export has, and this device can run. */
+  variants = new Set(["register", "workgroup"]);
 
   /**
    * @param {Gpu} gpu
@@ -43,7 +49,38 @@ export class Kernels {
     const names = new Set(shaders.flatMap((shader) => [...shader.libraries, ...shader.variants]));
     const fetchOne = async (/** @type {string} */ name) =>
       this.#sources.set(name, await fetchText(new URL(`kernels/${name}.wgsl`, folder), signal));
-    await Promise.all(Array.from(names, fetchOne));
+    await Promise.all(
+      Array.from(names)
+        .filter((name) => !this.#sources.has(name))
+        .map(fetchOne),
+    );
+    for (const shader of shaders.filter(({ variants }) => variants.length > 1)) {
+      for (const variant of this.offered(shader)) this.variants.add(variantOf(shader.variants[variant]));
+    }
+    this.require(this.forced);
+  }
+
+  /** @param {string} [variant] */
+  require(variant) {
+    const fault = `The variant is one of ${[...this.variants].join(", ")} on this device, and not ${variant}.`;
+    requireInput(variant === undefined || this.variants.has(variant), fault);
+  }
+
+  /**
+   * The places of the variants whose features the device has. The plain one is first.
+   * @param {Shader} shader
+   */
+  offered(shader) {
+    const canRun = (/** @type {number} */ variant) => !lacking(this.#texts(shader, variant), this.gpu.device).length;
+    return [...shader.variants.keys()].filter((variant) => variant === 0 || canRun(variant));
+  }
+
+  /**
+   * @param {Shader} shader
+   * @param {number} variant
+   */
+  #texts({ code, libraries, variants }, variant) {
+    return [code, ...[...libraries, variants[variant]].map((name) => this.#sources.get(name) ?? "")];
   }
 
   /**
@@ -54,11 +91,7 @@ export class Kernels {
     const files = [...shader.libraries, shader.variants[variant]];
     const key = `${files}\n${shader.code}`;
     const pipeline =
-      this.#pipelines.get(key) ??
-      this.gpu.compile(
-        [shader.code, ...files.map((name) => this.#sources.get(name))].join("\n"),
-        files[files.length - 1],
-      );
+      this.#pipelines.get(key) ?? this.gpu.compile(join(this.#texts(shader, variant)), shader.variants[variant]);
     this.#pipelines.set(key, pipeline);
     return pipeline;
   }
@@ -66,16 +99,17 @@ export class Kernels {
   /**
    * The variant to use.
    * @param {Shader} shader
-   * @param {() => Promise<Launch[]>} trials Gives the same work in each variant, if they must be timed.
+   * @param {(variants: number[]) => Promise<Launch[]>} trials Gives the same work in each variant, if they must be timed.
    * @param {Variant} [forced]
    */
   async choose(shader, trials, forced = this.forced) {
     if (shader.variants.length === 1) return 0;
-    if (forced) return shader.variants.findIndex((name) => name.endsWith(`-${forced}`));
+    const offered = this.offered(shader);
+    if (forced || offered.length === 1) return offered.find((each) => variantOf(shader.variants[each]) === forced) ?? 0;
     const key = `latentsmith: fastest ${shader.kind} on ${this.gpu.adapter.name}`;
     const known = shader.variants.indexOf(this.#winners.get(key) ?? recall(key));
-    if (known >= 0) return known;
-    const launches = await trials();
+    if (offered.includes(known)) return known;
+    const launches = await trials(offered);
     const share = Math.min(1, FIRST_GROUPS / Math.min(...launches.map((launch) => launch.groups)));
     const speeds = launches.map(() => 0);
     for (let round = 0; round < ROUNDS; round++) {
@@ -83,7 +117,7 @@ export class Kernels {
         speeds[variant] = Math.max(speeds[variant], await this.#speed(launch, share));
       }
     }
-    const winner = speeds.indexOf(Math.max(...speeds));
+    const winner = offered[speeds.indexOf(Math.max(...speeds))];
     this.#winners.set(key, shader.variants[winner]);
     remember(key, shader.variants[winner]);
     return winner;

@@ -43,6 +43,7 @@ export class Session {
   /** @param {Opening} options */
   async open({ signal, variant: forced } = {}) {
     const { slots, shaders, dispatches } = this.program;
+    this.kernels.require(forced);
     this.#slots = await this.allocate(slots);
     /** @type {Map<number, number>} */
     const variants = new Map();
@@ -51,7 +52,8 @@ export class Session {
       if (variants.has(dispatch.shader)) continue;
       signal?.throwIfAborted();
       const shader = shaders[dispatch.shader];
-      const trials = () => this.#prepare(shader.variants.map((_, variant) => runsOf(dispatch, variant)[0]));
+      const trials = (/** @type {number[]} */ offered) =>
+        this.#prepare(offered.map((variant) => runsOf(dispatch, variant)[0]));
       variants.set(dispatch.shader, await this.kernels.choose(shader, trials, forced));
     }
     this.#launches = await this.#prepare(dispatches.flatMap((each) => runsOf(each, variants.get(each.shader) ?? 0)));
