@@ -4,6 +4,7 @@ A slot is a whole GPU buffer, because WebGPU lets no dispatch read one part of a
 """
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from latentsmith.exporters.webgpu.compiler.ir import postorder
@@ -14,6 +15,13 @@ from latentsmith.exporters.webgpu.compiler.tasks import Buffer, Routine, Task
 class SlotPlan:
     slots: dict[Buffer, int]
     sizes: list[int]  # Of the slots, in bytes.
+
+    def sizes_with(self, narrow: Collection[Buffer]) -> list[int]:
+        """The same, where the buffers in `narrow` hold float16."""
+        sizes = [0] * len(self.sizes)
+        for buffer, slot in self.slots.items():
+            sizes[slot] = max(sizes[slot], (2 if buffer in narrow else 4) * (buffer.size + -buffer.size % 4))
+        return sizes
 
 
 def schedule(routine: Routine) -> Routine:

@@ -1,36 +1,46 @@
 """The passes in order, and their result: a program, as the JSON that the runtime reads."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
 from latentsmith.errors import LatentsmithError
-from latentsmith.exporters.common.capture import Captured
+from latentsmith.exporters.common.capture import Captured, Tensors
 from latentsmith.exporters.webgpu.compiler import kernels, wgsl
 from latentsmith.exporters.webgpu.compiler.fusion import fuse
 from latentsmith.exporters.webgpu.compiler.layout import lay_out
 from latentsmith.exporters.webgpu.compiler.lowering import lower
-from latentsmith.exporters.webgpu.compiler.memory import SlotPlan, plan_memory, schedule
+from latentsmith.exporters.webgpu.compiler.memory import plan_memory, schedule
+from latentsmith.exporters.webgpu.compiler.precision import Narrowed, narrow
 from latentsmith.exporters.webgpu.compiler.simplification import simplify
 from latentsmith.exporters.webgpu.compiler.splitting import split, too_large
-from latentsmith.exporters.webgpu.compiler.tasks import MAX_RANK, Buffer, Port, Routine
+from latentsmith.exporters.webgpu.compiler.tasks import MAX_RANK, Buffer, Port
 from latentsmith.exporters.webgpu.weights import WeightBanks
 
 Program = dict[str, Any]  # `Program` of site/runtime/types.d.ts.
 
 
-def compile_graph(captured: Captured, weights: WeightBanks, bits: int = 16) -> Program:
-    """The weights that the program reads are added to `weights`, unless they are there already."""
-    routine = schedule(fuse(lay_out(split(simplify(lower(captured, bits)), weights.limit))))
+def compile_graph(captured: Captured, weights: WeightBanks, bits: int = 16, probes: Sequence[Tensors] = ()) -> Program:
+    """The weights that the program reads are added to `weights`, unless they are there already.
+
+    `probes` are real inputs, on the device that is to run them. They show which activations may be stored in float16.
+    With none, the program has only float32.
+    """
+    graph = split(simplify(lower(captured, bits)), weights.limit)
+    laid_out = lay_out(graph)
+    routine = schedule(fuse(laid_out))
     for task in routine.tasks:
         if any(len(access.axes) > MAX_RANK for access in (*task.loads, task.output)):
             raise LatentsmithError(f"The WebGPU compiler cannot reorder more than {MAX_RANK} axes of a tensor at once.")
         for buffer in (*task.reads, task.output.buffer):
             if 4 * buffer.size > weights.limit:
                 raise too_large(f"{buffer.size} values", weights.limit)
-    return _emit(routine, plan_memory(routine), weights)
+    return _emit(narrow(graph, laid_out, routine, probes), weights)
 
 
-def _emit(routine: Routine, plan: SlotPlan, weights: WeightBanks) -> Program:
+def _emit(narrowed: Narrowed, weights: WeightBanks) -> Program:
+    routine, plan = narrowed.routine, plan_memory(narrowed.routine)
+
     def locate(buffer: Buffer) -> tuple[int, int]:
         """Its binding and its start in floats. The banks of weights are numbered after the slots."""
         if buffer.contents is None:
@@ -52,15 +62,17 @@ def _emit(routine: Routine, plan: SlotPlan, weights: WeightBanks) -> Program:
         places = {buffer: locate(buffer) for buffer in (*task.reads, task.output.buffer)}
         dispatches.append(
             {
-                "shader": shaders.setdefault(wgsl.shader(task, kernel), len(shaders)),
+                "shader": shaders.setdefault(wgsl.shader(task, kernel, narrowed.buffers), len(shaders)),
                 "bindings": [places[buffer][0] for buffer in (*task.reads, task.output.buffer)],
                 "job": wgsl.job(task, kernel, {buffer: start for buffer, (_, start) in places.items()}),
                 "groups": list(kernel.variants.values()),
                 "cost": kernel.cost,
             }
         )
+    float16 = {"slots": plan.sizes_with(narrowed.buffers), "decibels": narrowed.decibels}
     return {
         "slots": plan.sizes,
+        **({"float16": float16} if narrowed.buffers else {}),
         "inputs": {name: describe(port) for name, port in routine.inputs.items()},
         "outputs": {name: describe(port) for name, port in routine.outputs.items()},
         "shaders": [asdict(shader) for shader in shaders],

@@ -2,11 +2,12 @@
 
 A shader is this text joined to some files of site/kernels. It declares the bindings, and defines `fetch` and `finish`
 from the task's prologue and epilogue. Shapes stay out of it, so that tasks of many shapes share one shader.
+A buffer that may hold float16 has the type `stored` or `stored4`. runtime/precision.js puts a real type in its place.
 """
 
 import re
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,6 +17,7 @@ from latentsmith.exporters.webgpu.compiler.tasks import MAX_RANK, Access, Buffer
 KERNELS = Path(__file__).parents[1] / "site" / "kernels"
 SETTINGS_WORDS = 24  # The room that `struct Job` of common.wgsl gives them.
 ELEMENT_FLOATS = {"f32": 1, "vec4f": 4, "vec4u": 4}
+STORED = {"f32": "stored", "vec4f": "stored4"}
 LARGEST = 3e38  # A literal must be finite in float32.
 
 
@@ -29,12 +31,18 @@ class Shader:
     variants: tuple[str, ...]
 
 
-def shader(task: Task, kernel: Kernel) -> Shader:
-    loads = task.loads
-    bindings = [("read", operand.name, operand.element) for operand in kernel.operands]
-    bindings += [("read", f"input{slot}", _element(access)) for slot, access in enumerate(loads)]
-    bindings += [("read_write", "output", _element(task.output))]
-    lines = [f"const {name} = {value}u;" for name, value in {**kernel.constants, "ACCESSES": len(loads) + 1}.items()]
+def shader(task: Task, kernel: Kernel, narrow: Collection[Buffer] = ()) -> Shader:
+    """The buffers in `narrow` may hold float16. An operand `source` has elements of the type `Source`."""
+
+    def typed(buffer: Buffer, element: str) -> str:
+        return STORED[element] if buffer in narrow else element
+
+    loads, written = task.loads, typed(task.output.buffer, _element(task.output))
+    bindings = [("read", each.name, typed(each.buffer, each.element)) for each in kernel.operands]
+    lines = [f"alias {name.capitalize()} = {element};" for _, name, element in bindings]
+    bindings += [("read", f"input{slot}", typed(each.buffer, _element(each))) for slot, each in enumerate(loads)]
+    bindings += [("read_write", "output", written)]
+    lines += [f"const {name} = {value}u;" for name, value in {**kernel.constants, "ACCESSES": len(loads) + 1}.items()]
     lines += [
         f"@group(0) @binding({number}) var<storage, {mode}> {name}: array<{element}>;"
         for number, (mode, name, element) in enumerate(bindings, 1)
@@ -43,7 +51,7 @@ def shader(task: Task, kernel: Kernel) -> Shader:
         body, value = _statements(task.prologue, loads)
         lines += ["fn fetch(index: u32) -> vec4f {", *body, f"  return {value};", "}"]
     body, value = _statements(task.epilogue, loads)
-    lines += ["fn finish(index: u32, result: vec4f) {", *body, *_store(task.output, len(loads), value), "}"]
+    lines += ["fn finish(index: u32, result: vec4f) {", *body, *_store(task.output, len(loads), value, written), "}"]
     kind = " ".join([*kernel.libraries, *map(str, kernel.constants.values())])
     return Shader(kind, "\n".join(lines), ("common", "functions", *kernel.libraries), tuple(kernel.variants))
 
@@ -74,6 +82,11 @@ def _fields(file: str) -> list[tuple[str, str]]:
     return [(name, codes[kind]) for name, kind in re.findall(r"^ +(\w+): (\w+),", members, re.MULTILINE)]
 
 
+@cache
+def needs_float16(file: str) -> bool:
+    return "enable f16;" in (KERNELS / f"{file}.wgsl").read_text("utf-8")
+
+
 def _element(access: Access) -> str:
     return "vec4f" if access.form == "vector" else "f32"
 
@@ -84,16 +97,17 @@ def _address(access: Access, slot: int, lane: int = 0) -> str:
 
 def _load(access: Access, slot: int) -> str:
     if access.form == "vector":
-        return f"input{slot}[{_address(access, slot)} / 4]"
+        return f"vec4f(input{slot}[{_address(access, slot)} / 4])"
     lanes = range(1 if access.form == "repeated" else 4)
-    return f"vec4f({', '.join(f'input{slot}[{_address(access, slot, lane)}]' for lane in lanes)})"
+    return f"vec4f({', '.join(f'f32(input{slot}[{_address(access, slot, lane)}])' for lane in lanes)})"
 
 
-def _store(access: Access, slot: int, value: str) -> list[str]:
+def _store(access: Access, slot: int, value: str, element: str) -> list[str]:
     if access.form == "vector":
-        return [f"  output[{_address(access, slot)} / 4] = {value};"]
+        return [f"  output[{_address(access, slot)} / 4] = {element}({value});"]
     return [
-        f"  if index + {lane} < extent({slot}) {{ output[{_address(access, slot, lane)}] = {value}[{lane}]; }}"
+        f"  if index + {lane} < extent({slot}) "
+        f"{{ output[{_address(access, slot, lane)}] = {element}({value}[{lane}]); }}"
         for lane in range(4)
     ]
 
