@@ -17,7 +17,7 @@ from latentsmith.encoders.autoencoder import VaeDecoder
 from latentsmith.encoders.base import TextEncoder
 from latentsmith.errors import LatentsmithError
 from latentsmith.events.jobs import check_stop
-from latentsmith.families.base import Denoiser, Family
+from latentsmith.families.base import Denoiser, Family, with_references
 from latentsmith.files.state_dict import Weights
 
 Tensors = dict[str, torch.Tensor]
@@ -61,14 +61,23 @@ def text_stage(name: str, encoder: TextEncoder, prompt: str = EXAMPLE_PROMPT) ->
 
 
 def denoiser_stage(
-    family: Family, denoiser: Denoiser, size: tuple[int, int], batch: int = 1, text: Tensors | None = None
+    family: Family,
+    denoiser: Denoiser,
+    size: tuple[int, int],
+    batch: int = 1,
+    text: Tensors | None = None,
+    references: int = 0,
 ) -> Stage:
-    """From `latents`, `time` and the conditioning to `prediction`. `text` is of one prompt; by default it is noise."""
+    """From `latents`, `time` and the conditioning to `prediction`. `text` is of one prompt; by default it is noise.
+
+    The conditioning has that many `references`, each of the image's own size.
+    """
     generator = torch.Generator().manual_seed(0)
     latents = torch.randn(latent_shape(family, size, batch), generator=generator)
     text = text or {name: torch.randn(1, *shape, generator=generator) for name, shape in family.text.shapes.items()}
     settings = family.settings_conditioning(size, family.defaults.guidance, is_negative=False)
-    conditioning = {name: each[0] for name, each in text.items()} | settings
+    images = [torch.randn(latents.shape[1:], generator=generator) for _ in range(references)]
+    conditioning = with_references({name: each[0] for name, each in text.items()} | settings, images)
     inputs = {"latents": latents, "time": torch.full((batch,), float(family.process.time_after(0.25)))}
     inputs |= {name: torch.stack([each] * batch) for name, each in conditioning.items()}
 

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel, Field
 from latentsmith.errors import LatentsmithError
 from latentsmith.exporters.common.manifests import Name, parse_manifest
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, MODULE, VERIFICATION = "manifest.json", "latentsmith.js", "verification.json"
 WEIGHTS, PROGRAMS = "weights", "programs"
 SITE = Path(__file__).parent / "site"
@@ -51,6 +51,18 @@ class SizeEntry(BaseModel):
     denoiser: StageEntry
     sampler: StageEntry
     decoder: StageEntry
+    image_encoder: StageEntry | None = Field(default=None, alias="imageEncoder")
+    with_references: list[StageEntry] = Field(default=[], alias="withReferences")
+
+    @property
+    def stages(self) -> list[StageEntry]:
+        return list(
+            filter(None, (self.denoiser, *self.with_references, self.sampler, self.decoder, self.image_encoder))
+        )
+
+
+class ShorteningEntry(BaseModel):
+    distilled: Shards = []
 
 
 class NetworkEntry(BaseModel):
@@ -61,24 +73,25 @@ class NetworkEntry(BaseModel):
 class WebManifest(BaseModel):
     """An export's manifest.json. `files` has the digest of all but the shards, whose names are their digests."""
 
-    format: Literal[1]
+    format: Literal[1, 2]
     target: Literal["webgpu"]
     files: dict[Name, Digest]
     weights_url: str = Field(alias="weightsUrl")
     networks: dict[str, NetworkEntry]
     encoders: list[StageEntry]
     sizes: list[SizeEntry] = Field(min_length=1)
+    shortening: ShorteningEntry = ShorteningEntry()
 
     @property
     def stages(self) -> list[StageEntry]:
-        return [*self.encoders, *(each for size in self.sizes for each in (size.denoiser, size.sampler, size.decoder))]
+        return [*self.encoders, *(each for size in self.sizes for each in size.stages)]
 
     @property
     def shards(self) -> dict[str, ShardEntry]:
         """By their paths in the export."""
         lists = [each for network in self.networks.values() for each in (*network.banks, network.table)]
         lists += [table.rows for size in self.sizes for table in size.schedules.values()]
-        lists += [stage.tokenizer for stage in self.stages]
+        lists += [self.shortening.distilled, *(stage.tokenizer for stage in self.stages)]
         lists += [each for stage in self.stages for tensors in stage.check.values() for each in tensors.values()]
         return {f"{WEIGHTS}/{shard.sha256}.bin": shard for each in lists for shard in each}
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from latentsmith.diffusion.flow import Flow
 from latentsmith.diffusion.process import SAMPLERS
 from latentsmith.diffusion.schedule import Schedule
 from latentsmith.errors import LatentsmithError
@@ -16,10 +17,12 @@ from latentsmith.families.base import Family
 from latentsmith.files.tensor_files import tensor_bytes
 
 MAX_STEPS = 100
+DISTILLED_STEPS = 50  # The default of diffusers' LCMScheduler.
 # A table's row for each step. The runtime reads some by name, and hands the whole row to the stage.
 COLUMNS = (
     *("time", "noiseScale", "inputScale", "nextInputScale"),
     *("estimateOfLatents", "estimateOfPrediction", "ofLatents", "ofEstimate", "ofPrevious", "ofNoise"),
+    *("alpha", "sigma"),
 )
 
 
@@ -40,10 +43,20 @@ def write_schedules(folder: Path, family: Family, size: tuple[int, int]) -> dict
     return tables
 
 
+def write_shortening(folder: Path, family: Family) -> dict[str, Any]:
+    """What the runtime needs to leave out steps for an init image, as `sampling.init_image.shortened` does."""
+    is_flow = isinstance(family.process, Flow)
+    if is_flow or family.defaults.guided != "as input":
+        return {"roundsUp": is_flow}
+    count = family.scheduler_config.get("original_inference_steps", DISTILLED_STEPS)
+    rows = _rows(family.process.schedule("lcm", count, cells=0))
+    return {"roundsUp": False, "distilled": write_shards(folder, tensor_bytes(rows))}
+
+
 def _rows(schedule: Schedule) -> torch.Tensor:
     following = [*(step.input_scale for step in schedule.steps[1:]), 1.0]
     rows = [
-        (step.time, schedule.noise_scale, step.input_scale, next_scale, *step.estimate, *step.update)
+        (step.time, schedule.noise_scale, step.input_scale, next_scale, *step.estimate, *step.update, *step.level)
         for step, next_scale in zip(schedule.steps, following, strict=True)
     ]
     return torch.tensor(rows, dtype=torch.float32)

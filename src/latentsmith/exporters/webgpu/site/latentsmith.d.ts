@@ -14,6 +14,9 @@ export type Variant = "register" | "workgroup";
 /** Tensors by name, each flat, in row-major order. */
 export type Tensors = Record<string, Float32Array>;
 
+/** A Blob or File in a format that the browser reads, an ImageBitmap, an ImageData, a canvas or a loaded image. */
+export type Picture = ImageBitmapSource;
+
 export interface LoadOptions {
   /** Called as the weights arrive, in bytes. */
   onProgress?: (progress: { loaded: number; total: number }) => void;
@@ -50,6 +53,15 @@ export interface GenerateOptions extends StageOptions {
   steps?: number;
   guidance?: number;
   sampler?: Sampler;
+  /**
+   * A picture to start from in place of pure noise, where `info.takesInitImage`. It is fitted as by `fitImage`. With no
+   * `size`, it or else the first reference chooses the size that is nearest in shape.
+   */
+  initImage?: Picture;
+  /** How much of `initImage` to replace: over 0, and up to 1. It is also the share of the steps taken. 0.75 by default. */
+  strength?: number;
+  /** Pictures to edit or to take content from, at most `info.references`. Each is fitted to the size. */
+  references?: Picture[];
   onStep?: (step: Step) => void;
 }
 
@@ -59,6 +71,8 @@ export interface Info {
   bits: number;
   /** Of the weights that `load` downloads. */
   bytes: number;
+  /** Of those that are downloaded when a picture is first given. */
+  imageEncoderBytes: number;
   sizes: string[];
   /** The shape of the latents at each of the sizes: 1, channels, height and width. */
   latents: number[][];
@@ -67,6 +81,11 @@ export interface Info {
   defaults: { steps: number; guidance: number; sampler: Sampler };
   takesGuidance: boolean;
   takesNegative: boolean;
+  takesInitImage: boolean;
+  /** The most reference images that it takes. */
+  references: number;
+  /** Whether it was trained to work from reference images, and so should be given some. */
+  isEdit: boolean;
 }
 
 export interface Check {
@@ -97,7 +116,12 @@ export interface Model {
   generate(options: GenerateOptions): Promise<ImageData>;
   /** A prompt to its conditioning: `hidden`, and `pooled` where the model has one. */
   textEncoder(prompt: string, options?: Pick<StageOptions, "signal">): Promise<Tensors>;
-  /** `latents` (channels first), `time` and the conditioning, to one prediction with no guidance against another. */
+  /** Pixels, as `decoder` gives them, to the `mean` of their latents, and their `std` if the model draws from it. */
+  imageEncoder(pixels: Float32Array, options?: StageOptions): Promise<Tensors>;
+  /**
+   * `latents` (channels first), `time` and the conditioning, to one prediction with no guidance against another. The
+   * latents of any references are `reference_0` and onwards.
+   */
   denoiser(inputs: Record<string, Float32Array | number>, options?: StageOptions): Promise<Float32Array>;
   /** Normalised latents to pixels: three planes, in about [-1, 1]. */
   decoder(latents: Float32Array, options?: StageOptions): Promise<Float32Array>;
@@ -112,6 +136,16 @@ export function describe(url?: string | URL): Promise<Info>;
 
 /** The GPU that `load` would use. It rejects with the code "no-webgpu" if there is none. */
 export function describeAdapter(): Promise<Adapter>;
+
+/**
+ * A picture as the model sees it: upright, in sRGB, on white, scaled to cover a size and cut about its centre. Of
+ * several sizes, such as `info.sizes`, it takes the first that is nearest in shape. It needs no GPU.
+ */
+export function fitImage(
+  picture: Picture,
+  sizes: string | string[],
+  options?: Pick<StageOptions, "signal">,
+): Promise<ImageData>;
 
 /** Downloads the export in the folder at `url` to the GPU. */
 export function load(url?: string | URL, options?: LoadOptions): Promise<Model>;

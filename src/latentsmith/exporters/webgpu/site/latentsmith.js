@@ -4,11 +4,12 @@
 
 import { checkAll } from "./runtime/checks.js";
 import { generate } from "./runtime/generate.js";
-import { folderUrl, infoOf, readManifest } from "./runtime/manifest.js";
+import { denoiserOf, folderUrl, imageEncoderOf, infoOf, readManifest } from "./runtime/manifest.js";
 import { Pipeline } from "./runtime/pipeline.js";
 
 export { LatentsmithError } from "./runtime/errors.js";
 export { describeAdapter } from "./runtime/gpu.js";
+export { fitImage } from "./runtime/pictures.js";
 
 /** @type {typeof Api.describe} */
 export const describe = async (url = "./") => infoOf(await readManifest(folderUrl(url)));
@@ -21,9 +22,13 @@ export const load = async (url = "./", options = {}) => {
     adapter: pipeline.gpu.adapter,
     generate: (request) => generate(pipeline, request),
     textEncoder: async (prompt, { signal } = {}) => (await pipeline.encode([prompt], signal))[0],
-    async denoiser(inputs, { size, signal } = {}) {
-      const { denoiser, settings } = pipeline.size(size);
-      return (await pipeline.run(denoiser, { ...settings.prompt, ...inputs }, signal)).prediction;
+    async imageEncoder(pixels, { size, signal } = {}) {
+      return pipeline.run(imageEncoderOf(pipeline.size(size)), { pixels }, signal);
+    },
+    async denoiser(inputs, { size: name, signal } = {}) {
+      const size = pipeline.size(name);
+      const stage = denoiserOf(size, Object.keys(inputs ?? {}).filter((key) => key.startsWith("reference_")).length);
+      return (await pipeline.run(stage, { ...size.settings.prompt, ...inputs }, signal)).prediction;
     },
     async decoder(latents, { size, signal } = {}) {
       return (await pipeline.run(pipeline.size(size).decoder, { latents }, signal)).pixels;

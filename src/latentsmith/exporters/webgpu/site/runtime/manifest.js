@@ -2,10 +2,10 @@
 /** @import { Manifest, Part, Size } from "./types.js" */
 
 import { fetchJson } from "./download.js";
-import { LatentsmithError } from "./errors.js";
+import { LatentsmithError, requireInput } from "./errors.js";
 import { sum } from "./numbers.js";
 
-const FORMAT = 1;
+const FORMAT = 2;
 const PART_BYTES = 24 * 2 ** 20;
 const BINDING_BYTES = 128 * 2 ** 20;
 
@@ -26,10 +26,10 @@ export function folderUrl(url, base = globalThis.document?.baseURI ?? globalThis
 export async function readManifest(folder, signal) {
   const manifest = /** @type {Manifest} */ (await fetchJson(new URL("manifest.json", folder), signal));
   if (manifest?.format > FORMAT) {
-    const found = `${folder} has format ${manifest.format}, and this latentsmith.js reads ${FORMAT}.`;
+    const found = `${folder} has format ${manifest.format}, and this latentsmith.js reads up to ${FORMAT}.`;
     throw new LatentsmithError("format", `${found} Load it with the latentsmith.js that is in its folder.`);
   }
-  if (manifest?.format !== FORMAT || manifest.target !== "webgpu") {
+  if (!(manifest?.format >= 1) || manifest.target !== "webgpu") {
     throw new LatentsmithError("format", `${folder} is not a folder that "latentsmith export --to webgpu" wrote.`);
   }
   if (isSound(manifest)) return manifest;
@@ -55,8 +55,32 @@ function isSound(manifest) {
 /** @param {Manifest} manifest */
 export const stagesOf = ({ encoders, sizes }) => [
   ...encoders,
-  ...sizes.flatMap((size) => [size.denoiser, size.sampler, size.decoder]),
+  ...sizes.flatMap((size) => [
+    size.denoiser,
+    ...(size.withReferences ?? []),
+    size.sampler,
+    size.decoder,
+    ...(size.imageEncoder ? [size.imageEncoder] : []),
+  ]),
 ];
+
+/**
+ * @param {Size} size
+ * @param {number} references How many it is to be given.
+ */
+export function denoiserOf({ denoiser, withReferences = [] }, references) {
+  const most = withReferences.length;
+  const takes = most ? `at most ${most} reference image${most > 1 ? "s" : ""}` : "no reference images";
+  const advice = `A FLUX.2 model takes ${references} if it is exported with --references ${references}.`;
+  requireInput(references <= most, `This export takes ${takes}. ${advice}`);
+  return [denoiser, ...withReferences][references];
+}
+
+/** @param {Size} size */
+export function imageEncoderOf({ imageEncoder }) {
+  requireInput(imageEncoder, "This export is from before latentsmith could start from an image. Export it again.");
+  return imageEncoder;
+}
 
 /**
  * The lists of parts that each become one buffer.
@@ -67,6 +91,7 @@ const joinedOf = (manifest) => [
   ...Object.values(manifest.networks).flatMap((network) => network.banks),
   ...manifest.encoders.map((encoder) => encoder.tokenizer),
   ...manifest.sizes.flatMap((size) => Object.values(size.schedules).map((table) => table.rows)),
+  manifest.shortening?.distilled ?? [],
   ...stagesOf(manifest).flatMap(({ check }) => [...Object.values(check.inputs), ...Object.values(check.outputs)]),
 ];
 
@@ -74,7 +99,7 @@ const joinedOf = (manifest) => [
 export const partsOf = (manifest) =>
   [...joinedOf(manifest), ...Object.values(manifest.networks).map((network) => network.table)].flat();
 
-/** @param {Size} size */
+/** @param {{ width: number, height: number }} size */
 export const nameOf = (size) => `${size.width}x${size.height}`;
 
 /**
@@ -82,18 +107,27 @@ export const nameOf = (size) => `${size.width}x${size.height}`;
  * @returns {Info}
  */
 export function infoOf(manifest) {
-  const parts = Object.values(manifest.networks).flatMap((network) => [...network.banks.flat(), ...network.table]);
-  const schedules = Object.entries(manifest.sizes[0].schedules);
+  const bytesOf = (/** @type {boolean} */ isLazy) =>
+    sum(
+      Object.values(manifest.networks)
+        .filter(({ lazy = false }) => lazy === isLazy)
+        .flatMap(({ banks, table }) => [...banks.flat(), ...table].map((part) => part.bytes)),
+    );
+  const [{ schedules, imageEncoder, withReferences = [] }] = manifest.sizes;
   return {
     name: manifest.name,
     family: manifest.family,
     bits: manifest.bits,
-    bytes: sum(parts.map((part) => part.bytes)),
+    bytes: bytesOf(false),
+    imageEncoderBytes: bytesOf(true),
     sizes: manifest.sizes.map(nameOf),
     latents: manifest.sizes.map((size) => size.latents),
-    samplers: Object.fromEntries(schedules.map(([name, table]) => [name, table.lengths.length])),
+    samplers: Object.fromEntries(Object.entries(schedules).map(([name, table]) => [name, table.lengths.length])),
     defaults: manifest.defaults,
     takesGuidance: manifest.guided !== "never",
     takesNegative: manifest.guided === "against negative",
+    takesInitImage: Boolean(imageEncoder),
+    references: withReferences.length,
+    isEdit: manifest.isEdit ?? false,
   };
 }

@@ -1,4 +1,4 @@
-/** The files that the exporter writes, in format 1. */
+/** The files that the exporter writes, in format 2. What format 1 lacks is optional. */
 
 import type { Info, Sampler } from "../latentsmith.js";
 
@@ -29,8 +29,22 @@ export interface Size {
   /** The rows of the schedule for 1 step, then for 2, and so on, with how many each has. */
   schedules: Partial<Record<Sampler, { lengths: number[]; rows: Part[] }>>;
   denoiser: Stage;
+  /** The denoiser with one reference image of this size, with two, and so on: the inputs `reference_0` and onwards. */
+  withReferences?: Stage[];
   sampler: Stage;
   decoder: Stage;
+  /** From `pixels` to the `mean` of their latents, and their `std` if the model draws from it. */
+  imageEncoder?: Stage;
+}
+
+export interface Network {
+  /** Each is one GPU buffer. */
+  banks: Part[][];
+  /** It stays on the CPU, and each of its parts has whole rows of float16. */
+  table: Part[];
+  /** Whether it is downloaded only when it is first needed. */
+  lazy?: boolean;
+  quantizedDecibels?: number;
 }
 
 export interface Manifest {
@@ -52,10 +66,16 @@ export interface Manifest {
   zeroNegative: boolean;
   /** The names of a schedule's columns. */
   columns: string[];
+  /**
+   * Whether the share of the steps that a strength leaves is rounded up. For a consistency model, the rows of all the
+   * steps that it was distilled on.
+   */
+  shortening?: { roundsUp: boolean; distilled?: Part[] };
+  /** Whether it was trained to work from reference images. */
+  isEdit?: boolean;
   /** Some of PyTorch's noise, to check ours by. */
   noise: { seed: number; values: number[] };
-  /** A bank is one GPU buffer. A table stays on the CPU, and each of its parts has whole rows of float16. */
-  networks: Record<string, { banks: Part[][]; table: Part[]; quantizedDecibels?: number }>;
+  networks: Record<string, Network>;
   encoders: (Stage & { tokenizer: Part[] })[];
   sizes: Size[];
 }
