@@ -13,11 +13,11 @@ from latentsmith.exporters.webgpu.manifest import (
     read_manifest,
     text_digest,
 )
+from latentsmith.exporters.webgpu.page import INDEX, index_html, is_page_file
 from latentsmith.files.memo import known_or
 from latentsmith.files.ownership import FileOutput, FolderOutput, changes_in
 from latentsmith.files.unsealed import is_json
 
-PAGE = ("index.html", "page.js", "page.css")  # The user's to edit. No check runs them.
 MANIFEST_FILE = FileOutput("manifest", "", "webgpu", lambda path: is_json(path, indent=None))
 VERDICT_FILE = FileOutput("verdict", "", "verdict", is_json)
 
@@ -34,7 +34,7 @@ def incompleteness(folder: Path, manifest: WebManifest) -> str | None:
         if missing := [name for name in (*manifest.files, *shards) if not (folder / name).is_file()]:
             return f"It lacks {some(missing, 3)}. {REMEDY}"
         cut = [name for name, shard in shards.items() if (folder / name).stat().st_size != shard.bytes]
-        cut += [name for name in edited(folder, manifest) if _is_cut_short(folder, name)]
+        cut += [name for name in edited(folder, manifest) if _is_cut_short(folder, name, manifest)]
     return describe_damage(cut, "cut short, or of the wrong size")
 
 
@@ -42,7 +42,7 @@ def damage(folder: Path, manifest: WebManifest) -> str | None:
     """Also reads every file."""
     shards = manifest.shards if has_own_weights(folder, manifest) else {}
     return incompleteness(folder, manifest) or describe_damage(
-        [name for name in edited(folder, manifest) if name not in PAGE]
+        [name for name in edited(folder, manifest) if not is_page_file(name)]
         + changed_files(folder, {name: shard.sha256 for name, shard in shards.items()}, file_hasher("sha256"))
     )
 
@@ -65,7 +65,9 @@ def _changes(folder: Path) -> list[str] | None:
             return not (MANIFEST_FILE if name == MANIFEST else VERDICT_FILE).objection(path)
         if name in shards:
             return not path.stat().st_size or known_or("shard", path, lambda: sha256(path)) == shards[name].sha256
-        return name in manifest.files and (text_digest(path) == manifest.files[name] or _is_cut_short(folder, name))
+        return name in manifest.files and (
+            text_digest(path) == manifest.files[name] or _is_cut_short(folder, name, manifest)
+        )
 
     return changes_in(folder, is_ours, [VERIFICATION])
 
@@ -73,8 +75,9 @@ def _changes(folder: Path) -> list[str] | None:
 SITE_FOLDER = FolderOutput("export of this kind", "--out", _changes)
 
 
-def _is_cut_short(folder: Path, name: str) -> bool:
+def _is_cut_short(folder: Path, name: str, manifest: WebManifest) -> bool:
     """Truncation differs from an edit in leaving the start of the file that an export is given today."""
     original = (SITE / name).read_bytes() if (SITE / name).is_file() else b""
+    original = index_html(manifest.name) if name == INDEX else original
     size = (folder / name).stat().st_size
     return not size or (size < len(original) and original.startswith((folder / name).read_bytes()))

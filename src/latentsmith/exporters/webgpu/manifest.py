@@ -40,6 +40,7 @@ class StageEntry(BaseModel):
     cost: int = Field(ge=0, lt=2**63)
     check: dict[str, dict[str, Shards]]
     tokenizer: Shards = []
+    pair: "StageEntry | None" = None
 
 
 class ScheduleEntry(BaseModel):
@@ -56,9 +57,8 @@ class SizeEntry(BaseModel):
 
     @property
     def stages(self) -> list[StageEntry]:
-        return list(
-            filter(None, (self.denoiser, *self.with_references, self.sampler, self.decoder, self.image_encoder))
-        )
+        own = (self.denoiser, *self.with_references, self.sampler, self.decoder, self.image_encoder)
+        return [each for stage in filter(None, own) for each in (stage, stage.pair) if each]
 
 
 class ShorteningEntry(BaseModel):
@@ -76,6 +76,10 @@ class WebManifest(BaseModel):
     format: Literal[1, 2]
     target: Literal["webgpu"]
     files: dict[Name, Digest]
+    name: str = ""
+    base: str = ""
+    triggers: list[str] = []
+    examples: list[str] = []
     weights_url: str = Field(alias="weightsUrl")
     networks: dict[str, NetworkEntry]
     encoders: list[StageEntry]

@@ -2,7 +2,7 @@
 
 /** What went wrong. The error's message says so in words, with what to try. */
 export type ErrorCode =
-  "no-webgpu" | "out-of-memory" | "device-lost" | "gpu" | "network" | "damaged" | "format" | "input";
+  "no-webgpu" | "out-of-memory" | "device-lost" | "gpu" | "network" | "storage" | "damaged" | "format" | "input";
 
 export class LatentsmithError extends Error {
   constructor(code: ErrorCode, message: string, options?: ErrorOptions);
@@ -10,7 +10,10 @@ export class LatentsmithError extends Error {
 }
 
 export type Sampler = "euler" | "euler-a" | "dpmpp-2m" | "ddim" | "lcm";
-export type Variant = "register" | "workgroup";
+export type Variant = "register" | "workgroup" | (string & {});
+export type Precision = "float32" | "float16";
+/** The most memory to use, the GPU's and the page's together: "low" is 1.2 GB, "high" is no limit, and a number is bytes. */
+export type Memory = "auto" | "low" | "high" | number;
 /** Tensors by name, each flat, in row-major order. */
 export type Tensors = Record<string, Float32Array>;
 
@@ -25,8 +28,42 @@ export interface LoadOptions {
   weightsUrl?: string;
   /** Whether to keep the weights in the browser's cache storage, where it allows. True by default. */
   cache?: boolean;
-  /** The heavy kernels to use. By default both are timed once on this device, and the winners remembered. */
+  /** The heavy kernels to use: one of `tuning().variants`. By default they are timed once, and the winners remembered. */
   variant?: Variant;
+  /**
+   * How activations are stored. By default a stage uses float16 where the export and the device allow it, once it has
+   * matched float32's results there, and unless it is slower. "float16" uses it even if it is slower, and is refused
+   * without `shader-f16`. A stage whose result is not finite goes on in float32.
+   */
+  precision?: Precision;
+  /**
+   * A model that needs more runs in the low-memory mode: it holds one stage's weights at a time, or as many of them as
+   * fit, and reads the rest from cache storage at each step. "auto", the default, sets a limit on phones, tablets and
+   * small computers, and after an allocation has failed.
+   */
+  memory?: Memory;
+}
+
+export interface ForecastOptions extends Pick<LoadOptions, "signal" | "weightsUrl" | "cache" | "memory"> {
+  /** One of the export's sizes. By default the first. */
+  size?: string;
+}
+
+/** What `load` and `generate` would need on this device. Amounts are in bytes. */
+export interface Forecast {
+  /** What is still to be downloaded. At 0 the model loads offline. */
+  download: number;
+  /** What the model takes in cache storage. */
+  storage: number;
+  /** Whether there is cache storage, with room for the download. */
+  canKeep: boolean;
+  /** An estimate of the peak, the GPU's and the page's together. */
+  memory: number;
+  isLowMemory: boolean;
+  /** Whether it is likely to run. Browsers do not tell how much memory is free. */
+  fits: boolean;
+  /** What stands in the way, and what to try, in words for a visitor. */
+  warning: string | null;
 }
 
 export interface StageOptions {
@@ -58,7 +95,7 @@ export interface GenerateOptions extends StageOptions {
    * `size`, it or else the first reference chooses the size that is nearest in shape.
    */
   initImage?: Picture;
-  /** How much of `initImage` to replace: over 0, and up to 1. It is also the share of the steps taken. 0.75 by default. */
+  /** How much of `initImage` to replace: over 0, and up to 1. It is also the share of the steps taken. */
   strength?: number;
   /** Pictures to edit or to take content from, at most `info.references`. Each is fitted to the size. */
   references?: Picture[];
@@ -67,7 +104,13 @@ export interface GenerateOptions extends StageOptions {
 
 export interface Info {
   name: string;
+  /** The model that it was made from. */
+  base: string;
   family: string;
+  /** The words that a prompt needs, for what the model was trained on to appear. */
+  triggers: string[];
+  /** Prompts to try. */
+  examples: string[];
   bits: number;
   /** Of the weights that `load` downloads. */
   bytes: number;
@@ -78,7 +121,7 @@ export interface Info {
   latents: number[][];
   /** The most steps that each sampler can take. */
   samplers: Partial<Record<Sampler, number>>;
-  defaults: { steps: number; guidance: number; sampler: Sampler };
+  defaults: { steps: number; guidance: number; sampler: Sampler; strength: number };
   takesGuidance: boolean;
   takesNegative: boolean;
   takesInitImage: boolean;
@@ -95,6 +138,10 @@ export interface Check {
   milliseconds: number;
   /** What is wrong, or null if it passed. */
   fault: string | null;
+  /** How the stage stored its activations. Absent for tokenizers and noise. */
+  precision?: Precision;
+  /** The kernel that ran, for each kind that has several. */
+  variants?: Record<string, string>;
 }
 
 export interface TestOptions {
@@ -102,6 +149,37 @@ export interface TestOptions {
   onCheck?: (check: Check) => void;
   /** The heavy kernels to test, in place of those that the model uses. */
   variant?: Variant;
+  /** The precision to test, in place of that which the model uses. A stage that has only float32 is tested in that. */
+  precision?: Precision;
+  /** Test every precision and kernel that this device offers, as `latentsmith verify` does. A stage then has several checks. */
+  exhaustive?: boolean;
+}
+
+export interface Speed {
+  adapter: string;
+  /** The optional features that the device was opened with. */
+  features: string[];
+  size: string;
+  precision: Precision;
+  /** The denoiser's kernel for each kind that has several. */
+  variants: Record<string, string>;
+  /** Of the denoiser in a step, at the export's own guidance: 1 or 2. */
+  passes: number;
+  secondsPerStep: number;
+  gflops: number;
+  /** All of this, as lines to paste. */
+  text: string;
+}
+
+export interface Tuning {
+  /** The optional WebGPU features in use. */
+  features: string[];
+  /** The variants of the heavy kernels that this export has, and this device can run. */
+  variants: Variant[];
+  /** The fastest kernel that matched the plain one, for each kind of work that has been tuned so far. */
+  chosen: { kind: string; kernel: string; gflops: number }[];
+  /** Kernels that did not compile on this device, or gave other results than the plain one. */
+  passedOver: { kind: string; kernel: string; reason: string }[];
 }
 
 export interface Adapter {
@@ -114,6 +192,8 @@ export interface Model {
   readonly info: Info;
   readonly adapter: Adapter;
   generate(options: GenerateOptions): Promise<ImageData>;
+  /** The model reads only the first `limit` of a prompt's tokens. */
+  countTokens(prompt: string): { tokens: number; limit: number };
   /** A prompt to its conditioning: `hidden`, and `pooled` where the model has one. */
   textEncoder(prompt: string, options?: Pick<StageOptions, "signal">): Promise<Tensors>;
   /** Pixels, as `decoder` gives them, to the `mean` of their latents, and their `std` if the model draws from it. */

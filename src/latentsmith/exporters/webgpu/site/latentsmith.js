@@ -6,6 +6,7 @@ import { checkAll } from "./runtime/checks.js";
 import { generate } from "./runtime/generate.js";
 import { denoiserOf, folderUrl, imageEncoderOf, infoOf, readManifest } from "./runtime/manifest.js";
 import { Pipeline } from "./runtime/pipeline.js";
+import { countTokens } from "./runtime/tokenizer.js";
 
 export { LatentsmithError } from "./runtime/errors.js";
 export { describeAdapter } from "./runtime/gpu.js";
@@ -21,6 +22,7 @@ export const load = async (url = "./", options = {}) => {
     info: infoOf(pipeline.manifest),
     adapter: pipeline.gpu.adapter,
     generate: (request) => generate(pipeline, request),
+    countTokens: (prompt) => countTokens(pipeline, prompt),
     textEncoder: async (prompt, { signal } = {}) => (await pipeline.encode([prompt], signal))[0],
     async imageEncoder(pixels, { size, signal } = {}) {
       return pipeline.run(imageEncoderOf(pipeline.size(size)), { pixels }, signal);

@@ -8,13 +8,11 @@
 
 import { denoise } from "./denoise.js";
 import { LatentsmithError, requireInput } from "./errors.js";
-import { denoiserOf, imageEncoderOf, nameOf } from "./manifest.js";
+import { denoiserOf, imageEncoderOf, nameOf, STRENGTH } from "./manifest.js";
 import { Noise } from "./noise.js";
 import { sizeOf } from "./numbers.js";
 import { fitImage, toImage, toPixels } from "./pictures.js";
 import { readSchedule } from "./schedule.js";
-
-const STRENGTH = 0.75;
 
 /**
  * @param {Pipeline} pipeline

@@ -6,6 +6,7 @@ import { LatentsmithError, requireInput } from "./errors.js";
 import { sum } from "./numbers.js";
 
 const FORMAT = 2;
+export const STRENGTH = 0.75; // The default, as in `sample`.
 const PART_BYTES = 24 * 2 ** 20;
 const BINDING_BYTES = 128 * 2 ** 20;
 
@@ -56,8 +57,7 @@ function isSound(manifest) {
 export const stagesOf = ({ encoders, sizes }) => [
   ...encoders,
   ...sizes.flatMap((size) => [
-    size.denoiser,
-    ...(size.withReferences ?? []),
+    ...[size.denoiser, ...(size.withReferences ?? [])].flatMap((each) => (each.pair ? [each, each.pair] : [each])),
     size.sampler,
     size.decoder,
     ...(size.imageEncoder ? [size.imageEncoder] : []),
@@ -116,14 +116,17 @@ export function infoOf(manifest) {
   const [{ schedules, imageEncoder, withReferences = [] }] = manifest.sizes;
   return {
     name: manifest.name,
+    base: manifest.base,
     family: manifest.family,
+    triggers: manifest.triggers ?? [],
+    examples: manifest.examples ?? [],
     bits: manifest.bits,
     bytes: bytesOf(false),
     imageEncoderBytes: bytesOf(true),
     sizes: manifest.sizes.map(nameOf),
     latents: manifest.sizes.map((size) => size.latents),
     samplers: Object.fromEntries(Object.entries(schedules).map(([name, table]) => [name, table.lengths.length])),
-    defaults: manifest.defaults,
+    defaults: { ...manifest.defaults, strength: STRENGTH },
     takesGuidance: manifest.guided !== "never",
     takesNegative: manifest.guided === "against negative",
     takesInitImage: Boolean(imageEncoder),

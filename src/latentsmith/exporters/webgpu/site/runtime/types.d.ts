@@ -17,6 +17,8 @@ export interface Stage {
   cost: number;
   /** Float32 inputs, and what PyTorch gives for them. */
   check: Record<"inputs" | "outputs", Record<string, Part[]>>;
+  /** Of a denoiser, the stage that takes both passes of guidance as one batch. */
+  pair?: Stage;
 }
 
 export interface Size {
@@ -55,12 +57,14 @@ export interface Manifest {
   software: { name: string; version: string };
   /** The page's title. */
   name: string;
+  triggers?: string[];
+  examples?: string[];
   base: string;
   family: string;
   loras: { name: string; strength: number; sha256: string }[];
   bits: number;
   weightsUrl: string;
-  defaults: Info["defaults"];
+  defaults: Omit<Info["defaults"], "strength">;
   guided: "against negative" | "as input" | "never";
   /** Whether an empty negative prompt stands for zeros. */
   zeroNegative: boolean;
@@ -113,6 +117,8 @@ export interface Program {
   outputs: Record<string, Port>;
   shaders: Shader[];
   dispatches: Dispatch[];
+  /** Set if it can store activations in float16: the sizes of the slots then, and the decibels that PyTorch finds kept. */
+  float16?: { slots: number[]; decibels: number };
 }
 
 /** The names with underscores are those of tokenizer.json. Patterns are JavaScript's. */
