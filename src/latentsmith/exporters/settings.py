@@ -37,12 +37,24 @@ class FixedShapeSettings(TargetSettings):
     bits: int | None = None
     """For webgpu, 16 (the default), 8 or 4 for each weight. For coreml, also 6 or 2."""
     device: str | None = None
-    """For webgpu, where PyTorch computes the results to check against. For coreml, cpu keeps the check on the CPU."""
+    """For webgpu, where PyTorch fits the rounding and computes the checks. For coreml, gpu, ane or cpu."""
 
 
 class WebGPUSettings(FixedShapeSettings):
     weights_url: str | None = None
     """For webgpu, where the page will find the files of its weights folder, if not beside it."""
+    text_encoder_bits: int | None = None
+    """For webgpu, 16, 8 or 4 for every layer of the text encoders. By default --bits, and more where it matters."""
+    denoiser_bits: int | None = None
+    """For webgpu, the same for the denoiser."""
+    references: int | None = Field(default=None, ge=0)
+    """For webgpu and FLUX.2, the most reference images that the page takes. By default as the run was trained, or 1."""
+    title: str | None = None
+    """For webgpu, the page's title. By default the name of the run or the LoRA, or else its trigger."""
+    trigger: str | None = None
+    """For webgpu, the words that the page asks visitors to put in a prompt. By default the run's or the LoRA's."""
+    example: Annotated[Sequence[str], Listed, Flag(list[str])] = ()
+    """For webgpu, a prompt for the page to offer; may be repeated. By default those of --preview-prompt."""
 
 
 class CoreMLSettings(FixedShapeSettings, WeightFileSettings):
@@ -51,7 +63,7 @@ class CoreMLSettings(FixedShapeSettings, WeightFileSettings):
     batch_size: int | None = None
     """For coreml, the denoiser's batch. By default 2 for a UNet in Apple's layout, and otherwise 1."""
     attention: SkipValidation[AttentionForm | None] = None  # The target refuses it, and offers the nearest.
-    """For coreml. The split forms are for the Neural Engine, and split-einsum is the default."""
+    """For coreml. The split forms are for the Neural Engine. By default it follows --device, model and size."""
     layout: Layout | None = None
     """For coreml, apple (the default) for Apple's pipelines and Mochi, or comfy for ComfyUI-CoreMLSuite."""
     target_psnr: Annotated[float | int | None, Flag(float | None)] = Field(default=None, gt=0)  # Hashed as given.
