@@ -23,7 +23,7 @@ def check_sizes(family: Family, sizes: Sequence[tuple[int, int]]) -> None:
     if math.prod(latent_shape(family, (width, height))) < MIN_LATENTS:
         raise LatentsmithError(f"{width}x{height} is too small to export. Give a larger --size.")
     width, height = max(sizes, key=math.prod)
-    if width * height > SAFE_PIXELS and (needed := _key_bytes(family, (width, height))) > BINDING_BYTES:
+    if width * height > SAFE_PIXELS and (needed := key_bytes(family, (width, height))) > BINDING_BYTES:
         most = math.ceil(10 * width * height / 1e6 * BINDING_BYTES / needed) / 10
         raise LatentsmithError(
             f"{width}x{height} is too large for WebGPU: this model's attention would need {math.ceil(needed / 2**20)} "
@@ -32,13 +32,13 @@ def check_sizes(family: Family, sizes: Sequence[tuple[int, int]]) -> None:
 
 
 @torch.no_grad()
-def _key_bytes(family: Family, size: tuple[int, int]) -> int:
+def key_bytes(family: Family, size: tuple[int, int], references: int = 0) -> int:
     """Of the largest attention. The networks run on the meta device, so nothing is held or computed."""
     vae = family.autoencoder
     denoiser = family.denoiser_class(family.empty_denoiser().to("meta"))
     decoder = VaeDecoder(vae.empty().to("meta"), vae)
     with torch.device("meta"):
-        stages = [denoiser_stage(family, denoiser, size), decoder_stage(family, decoder, size)]
+        stages = [denoiser_stage(family, denoiser, size, references=references), decoder_stage(family, decoder, size)]
     with _KeyCounter() as keys:
         for stage in stages:
             stage.call(stage.module, stage.inputs)

@@ -21,3 +21,16 @@ export class LatentsmithError extends Error {
 export function requireInput(condition, message) {
   if (!condition) throw new LatentsmithError("input", message);
 }
+
+/**
+ * @param {unknown} error
+ * @param {ErrorCode} code
+ */
+export const hasCode = (error, code) => error instanceof LatentsmithError && error.code === code;
+
+/** @param {string} fault A sentence. */
+export function noStorage(fault) {
+  const need = "To fit in this device's memory, the model must keep its weights there.";
+  const advice = "Free some space, leave private browsing, or use another device.";
+  return new LatentsmithError("storage", `${fault} ${need} ${advice}`);
+}

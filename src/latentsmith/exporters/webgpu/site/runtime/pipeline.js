@@ -1,39 +1,38 @@
-// A loaded export: its weights on the GPU, and its stages ready to be opened.
+// A loaded export: its weights at hand, and its stages ready to be opened.
 
 /** @import { LoadOptions, Tensors } from "../latentsmith.js" */
 /** @import { Inputs, Opening } from "./session.js" */
-/** @import { Manifest, Program, Stage } from "./types.js" */
-/** @import { Weights } from "./weights.js" */
+/** @import { Manifest, Stage } from "./types.js" */
 
-import { fetchJson, Parts } from "./download.js";
+import { budgetOf, Needs } from "./budget.js";
+import { addressOf, inParallel, Parts, renewCache } from "./download.js";
 import { requireInput } from "./errors.js";
 import { Gpu } from "./gpu.js";
+import { readCode, scheduleParts } from "./inventory.js";
 import { Kernels, requireVariant } from "./kernels.js";
 import { folderUrl, nameOf, partsOf, readManifest, stagesOf } from "./manifest.js";
 import { sizeOf, sum } from "./numbers.js";
+import { Residence } from "./residence.js";
 import { Session } from "./session.js";
 import { Tokenizer } from "./tokenizer.js";
-import { loadWeights } from "./weights.js";
 
 export class Pipeline {
-  /** @type {Record<string, Program>} */
-  programs = {};
-  /** @type {Record<string, Weights>} */
-  weights = {};
   /** @type {Tokenizer[]} One for each text encoder. */
   tokenizers = [];
 
   /**
-   * @param {Manifest} manifest
    * @param {Kernels} kernels
    * @param {Parts} parts
+   * @param {Needs} needs
+   * @param {LoadOptions} options
    */
-  constructor(manifest, kernels, parts) {
-    this.manifest = manifest;
+  constructor(kernels, parts, needs, options) {
+    this.manifest = needs.manifest;
+    this.programs = needs.programs;
     this.gpu = kernels.gpu;
     this.kernels = kernels;
     this.parts = parts;
-    this.stages = stagesOf(manifest);
+    this.residence = new Residence(this.gpu, parts, needs, options);
   }
 
   /**
@@ -41,16 +40,22 @@ export class Pipeline {
    * @param {LoadOptions} options
    */
   static async load(folder, options) {
-    const { signal, variant, cache = true } = options;
+    const { signal, variant, cache: wantsCache = true } = options;
     requireVariant(variant);
+    budgetOf(options.memory);
     const gpu = await Gpu.open();
     try {
       const manifest = await readManifest(folder, signal);
       const home = folderUrl(options.weightsUrl ?? manifest.weightsUrl, folder);
-      const parts = cache ? await Parts.cached(home, folder, partsOf(manifest)) : new Parts(home);
-      const pipeline = new Pipeline(manifest, new Kernels(gpu, variant), parts);
-      await pipeline.#fetchCode(folder, signal);
-      pipeline.weights = await loadWeights(gpu, parts, manifest.networks, options);
+      const addresses = partsOf(manifest).map((part) => addressOf(part, home));
+      const cache = wantsCache ? await renewCache(folder, manifest, addresses) : undefined;
+      const code = await readCode(folder, manifest, cache, signal);
+      const kernels = new Kernels(gpu, variant);
+      const shaders = Object.values(code.programs).flatMap((program) => program.shaders);
+      await kernels.fetch(folder, shaders, signal);
+      const pipeline = new Pipeline(kernels, new Parts(home, cache), new Needs(manifest, code.programs), options);
+      await pipeline.residence.load(signal);
+      await pipeline.#fetchTables(signal);
       return pipeline;
     } catch (error) {
       gpu.dispose();
@@ -59,34 +64,35 @@ export class Pipeline {
   }
 
   /**
-   * @param {URL} folder
+   * The tokenizers, and the schedules too if they can be kept, so that every sampler works offline.
    * @param {AbortSignal} [signal]
    */
-  async #fetchCode(folder, signal) {
-    await Promise.all(
-      this.stages.map(async ({ name, program }) => {
-        const found = await fetchJson(new URL(program, folder), signal, this.manifest.files[program]);
-        this.programs[name] = /** @type {Program} */ (found);
-      }),
-    );
-    const shaders = Object.values(this.programs).flatMap((program) => program.shaders);
-    await this.kernels.fetch(folder, shaders, signal);
-    for (const { tokenizer } of this.manifest.encoders) {
-      this.tokenizers.push(
-        new Tokenizer(JSON.parse(new TextDecoder().decode(await this.parts.join(tokenizer, signal)))),
-      );
+  async #fetchTables(signal) {
+    const { manifest, parts } = this;
+    for (const { tokenizer } of manifest.encoders) {
+      this.tokenizers.push(new Tokenizer(JSON.parse(new TextDecoder().decode(await parts.join(tokenizer, signal)))));
     }
+    const schedules = parts.cache ? await parts.missing(scheduleParts(manifest)) : [];
+    await inParallel(schedules, (part, stop) => parts.read(part, stop), signal);
+  }
+
+  get isLowMemory() {
+    return this.residence.isLowMemory;
+  }
+
+  /** Those that stay on the GPU. */
+  get weights() {
+    return this.residence.weights;
+  }
+
+  /** Those that are in use in this mode. */
+  get stages() {
+    return this.isLowMemory ? this.residence.needs.lean : stagesOf(this.manifest);
   }
 
   /** @param {string} [name] */
   size(name) {
-    const { sizes } = this.manifest;
-    const size = name === undefined ? sizes[0] : sizes.find((each) => nameOf(each) === name);
-    requireInput(
-      size,
-      `This export makes ${sizes.map(nameOf).join(", ")}, and not ${name}. Export it with that --size.`,
-    );
-    return size;
+    return findSize(this.manifest, name);
   }
 
   /**
@@ -97,14 +103,17 @@ export class Pipeline {
    * @param {(session: Session) => Promise<T>} use
    */
   async within(stage, options, use) {
-    const session = new Session(stage.name, this.kernels, this.programs[stage.name], this.weights[stage.network]);
-    try {
-      await this.gpu.settled();
-      await session.open(options);
-      return await use(session);
-    } finally {
-      session.close();
-    }
+    await this.gpu.settled();
+    return this.residence.lend(stage, options.signal, async (weights, commit) => {
+      const session = new Session(stage.name, this.kernels, this.programs[stage.name], weights);
+      try {
+        await session.open(options);
+        commit();
+        return await use(session);
+      } finally {
+        session.close();
+      }
+    });
   }
 
   /**
@@ -141,6 +150,16 @@ export class Pipeline {
       Object.fromEntries(Object.entries(named).map(([name, each]) => [name, joinRows(each)])),
     );
   }
+}
+
+/**
+ * @param {Manifest} manifest
+ * @param {string} [name]
+ */
+export function findSize({ sizes }, name) {
+  const size = name === undefined ? sizes[0] : sizes.find((each) => nameOf(each) === name);
+  requireInput(size, `This export makes ${sizes.map(nameOf).join(", ")}, and not ${name}. Export it with that --size.`);
+  return size;
 }
 
 /** @param {{ values: Float32Array, rows: number }[]} pieces */
