@@ -20,7 +20,7 @@ from support.webgpu import first_shard, plant
 import latentsmith
 from latentsmith.exporters.common.source import open_source
 from latentsmith.exporters.webgpu import browser, builder, verification
-from latentsmith.exporters.webgpu.export import title
+from latentsmith.exporters.webgpu.page import default_title
 from latentsmith.sampling.settings import ModelAndLoraSettings
 
 pytestmark = pytest.mark.browser
@@ -64,7 +64,7 @@ def test_the_folder_records_its_check_and_names_no_path(site, model):
 @pytest.mark.parametrize("full", [False, True])
 def test_a_fine_tunes_page_is_named_after_its_run(model, photos, tmp_path, full):
     latentsmith.train(photos, model, tmp_path / "my cat", **QUIET | {"steps": 1, "resolution": 16, "full": full})
-    titles = [title(open_source(ModelAndLoraSettings(model=each))) for each in (tmp_path / "my cat", model)]
+    titles = [default_title(open_source(ModelAndLoraSettings(model=each))) for each in (tmp_path / "my cat", model)]
     assert titles == ["my cat", model.name]
 
 
@@ -106,7 +106,7 @@ UNUSABLE = {
     "huge part": (lambda site: claim(site, table=[PART | {"bytes": 10**15}]), "is damaged"),
     "huge bank": (lambda site: claim(site, banks=[[PART] * 9]), "is damaged"),
     "many banks": (lambda site: claim(site, banks=[[PART]] * 10**4), "lacks weights/000"),
-    "newer": (lambda site: (site / "manifest.json").write_text('{"format": 2}'), "its format is 2, and this"),
+    "newer": (lambda site: (site / "manifest.json").write_text('{"format": 3}'), "its format is 3, and this"),
     "foreign": (lambda site: shutil.rmtree(site) or site.mkdir() or (site / "manifest.json").touch(), "is not a"),
     "absent": (shutil.rmtree, "is not a"),
 }

@@ -22,9 +22,9 @@ from latentsmith.exporters.webgpu.folder import MANIFEST_FILE, SITE_FOLDER
 from latentsmith.exporters.webgpu.limits import check_sizes
 from latentsmith.exporters.webgpu.manifest import MANIFEST, WEIGHTS, is_export, write_manifest
 from latentsmith.exporters.webgpu.matrices import BITS
+from latentsmith.exporters.webgpu.page import page_fields, write_index
 from latentsmith.exporters.webgpu.verification import check_in_browser, record, verify_webgpu
 from latentsmith.families.base import Family
-from latentsmith.files.run_folder import RunFolder
 from latentsmith.files.seals import seal
 
 
@@ -42,12 +42,14 @@ class WebGPUTarget(Target[WebGPUSettings]):
             raise LatentsmithError(f"WebGPU weights have 16, 8 or 4 bits, not {bits}.")
         sizes, url = distinct_sizes(family, settings.size), _folder_url(settings.weights_url)
         check_sizes(family, sizes)
+        page = page_fields(source, settings.title, settings.trigger, settings.example)
         check_destination(out, source, _least_bytes(family, bits), SITE_FOLDER)
         with SITE_FOLDER.replacing(out) as scratch:
             with explain_out_of_memory("exporting", "Try a smaller --size, or --device cpu."):
                 builder = SiteBuilder(scratch, family, sizes, bits, family.placement(settings.device, "float32").device)
                 fields = builder.build()
-                named = {"seal": MANIFEST_FILE.blank, "name": title(source), "weightsUrl": url}
+                write_index(scratch, page["name"])
+                named = {"seal": MANIFEST_FILE.blank, "weightsUrl": url} | page
                 write_manifest(scratch, source.description | named | fields)
                 seal(scratch / MANIFEST)
             verdict = Verdict.of(reason=NOT_ASKED) if settings.no_verify else check_in_browser(scratch)
@@ -63,14 +65,6 @@ class WebGPUTarget(Target[WebGPUSettings]):
 
     recognises = staticmethod(is_export)
     verify = staticmethod(verify_webgpu)
-
-
-def title(source: Source) -> str:
-    """A fine-tune goes by its run folder's name, and any other model by its own."""
-    model_files = source.base.model_files
-    run = RunFolder((model_files.loras[0] if model_files.loras else Path(model_files.repository.name)).parent)
-    is_run = model_files.loras or (Path(model_files.repository.name) == run.model and run.config.is_file())
-    return run.path.name if is_run else str(source.description["base"])
 
 
 def _folder_url(url: str | None) -> str:
