@@ -20,6 +20,7 @@ GROUP = 32  # Inputs that share a range. The quantized kernels have the same num
 CHUNK = 64  # Outputs that are reordered at once, so that the work stays in the cache.
 NARROW = 16  # A matrix this narrow, or this many times longer than wide, is one of a network's ends.
 LEAST_SPAN = torch.finfo(torch.float16).tiny
+CPU = torch.device("cpu")
 Shape = Sequence[int]
 
 
@@ -115,6 +116,11 @@ class Matrix:
             low += len(piece)
         return Matrix(tuple(piece for piece in pieces if len(piece)), self.bits)
 
+    def values(self, device: torch.device) -> torch.Tensor:
+        """What the kernels compute with, in float32."""
+        first, *others = (rounded(piece, self.bits, device) for piece in self.pieces)
+        return torch.cat([first, *others]) if others else first
+
     def pack(self) -> torch.Tensor:
         """Bytes: the blocks, ordered by input and then by output; then, if quantized, the groups' ranges likewise."""
         stored = zip(*(_stored(piece, self.bits) for piece in self.pieces), strict=True)
@@ -150,12 +156,11 @@ def stored_weight(layer: nn.Module) -> torch.Tensor:
     return weight
 
 
-def rounded(piece: Piece, bits: int, device: torch.device | None = None) -> torch.Tensor:
-    """The values that the kernels compute with, on `device`."""
+def rounded(piece: Piece, bits: int, device: torch.device = CPU) -> torch.Tensor:
     check_stop()
     if isinstance(piece, Quantized):
-        return piece.values(device or piece.codes.device)
-    return piece.half().float() if bits == 16 else nearest(piece, bits).values(piece.device)
+        return piece.values(device)
+    return piece.to(device, torch.float16).float() if bits == 16 else nearest(piece, bits).values(device)
 
 
 def round_weights(network: nn.Module, rounding: Rounding, vocabulary: int = 0) -> None:
@@ -165,7 +170,7 @@ def round_weights(network: nn.Module, rounding: Rounding, vocabulary: int = 0) -
     """
 
     def values(matrix: Matrix, weight: torch.Tensor) -> torch.Tensor:
-        return rounded(matrix.pieces[0], matrix.bits, weight.device)
+        return matrix.values(weight.device)
 
     for layer in list(network.modules()):
         if isinstance(layer, nn.Linear | nn.Conv2d):
