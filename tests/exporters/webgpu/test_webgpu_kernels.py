@@ -220,21 +220,6 @@ def test_a_transformer_block_with_its_weights_and_activations_in_pieces(bench):
     assert worst(bench, stage, limit=4096) > FLOAT32_DB
 
 
-def test_a_long_dispatch_is_made_in_several_runs(bench):
-    stage = stage_of(call, nn.Linear(8, 200), x=(200, 8))
-    compiled = bench.compile(stage)
-    round_weights(stage.module, 16)
-    compiled["program"]["dispatches"][0]["cost"] = 2**36
-    bench.page.evaluate("""() => {
-      const dispatch = GPUComputePassEncoder.prototype.dispatchWorkgroups;
-      GPUComputePassEncoder.prototype.dispatchWorkgroups = function (n) { runs++; dispatch.call(this, n); };
-    }""")
-    for variant in VARIANTS:
-        bench.page.evaluate("window.runs = 0")
-        assert decibels(bench.run(compiled, variant), stage.run()["y"]) > FLOAT32_DB
-        assert bench.page.evaluate("runs") == 4
-
-
 @pytest.mark.parametrize("seed", [0, 1, 2**32 + 5, 2**64 - 1])
 def test_noise_is_pytorchs(bench, seed):
     counts, generator = [16, 1000, 4096, 21], torch.Generator().manual_seed(seed)

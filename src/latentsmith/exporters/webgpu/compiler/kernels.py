@@ -6,8 +6,13 @@ from latentsmith.exporters.common.graph import Shape
 from latentsmith.exporters.webgpu.compiler import ir
 from latentsmith.exporters.webgpu.compiler.tasks import Buffer, Kernel, Operand
 from latentsmith.exporters.webgpu.compiler.views import View
+from latentsmith.exporters.webgpu.matrices import GROUP
 
 THREADS = 64  # In a workgroup of each kernel that treats its threads as one flat range.
+THIN = 8  # With no more rows or outputs than this, any tile but the plain kernel's is mostly empty.
+MANY_ROWS = 512  # With fewer, the large tile leaves too few workgroups, or too much of the last one empty.
+ENOUGH_GROUPS = 256  # Two for each core of the largest GPUs.
+LEAST_PART = 640  # Inputs. A partial sum is 8 bytes written and read, which should be little beside its arithmetic.
 
 
 def _groups(threads: int) -> int:
@@ -18,21 +23,19 @@ def elementwise(count: int) -> Kernel:
     return Kernel({"elementwise": _groups(math.ceil(count / 4))}, settings={"count": count}, cost=count)
 
 
-def product(op: ir.Product, source: View, shape: Shape) -> Kernel:
-    """`source` is (rows, inputs), or for a convolution HWC or a pair of those."""
+def product(op: ir.Product, source: View, shape: Shape, parts: int = 1) -> Kernel:
+    """`source` is (rows, inputs), or for a convolution HWC or a pair of those. It writes (parts, *shape)."""
     matrix, rows, outputs = op.matrix, math.prod(shape[:-1]), shape[-1]
     weights = Buffer(matrix.bytes // 4, matrix)
     settings = {"rows": rows, "columns": outputs // 4, "depth": source.shape[-1] // 4}
+    settings |= {"parts": parts, "part_steps": math.ceil(matrix.depth / GROUP / parts) * GROUP // 4}
     settings |= {"row_stride": source.strides[-3 if op.window else 0] // 4, "ranges": matrix.code_bytes // 16}
     if op.window:
         settings |= op.window._asdict() | {"cell_stride": source.strides[-2] // 4, "output_width": shape[-2]}
         settings |= {"output_height": shape[-3], "image_stride": source.strides[0] // 4 if len(shape) == 4 else 0}
     settings |= {"taps": math.prod(matrix.taps), "taps_across": matrix.taps[1]}
     return Kernel(
-        variants={
-            "product-register": _groups(math.ceil(rows / 8) * _in_strips(math.ceil(outputs / 8))),
-            "product-workgroup": math.ceil(rows / 64) * math.ceil(outputs / 64),
-        },
+        variants={name: parts * tiles for name, tiles in _tiles(rows, outputs).items()},
         libraries=("product", "convolution" if op.window else "linear", f"weights-{matrix.bits}"),
         operands=(Operand("source", source.buffer, source.offset), Operand("weights", weights, element="vec4u")),
         settings=settings,
@@ -40,8 +43,36 @@ def product(op: ir.Product, source: View, shape: Shape) -> Kernel:
     )
 
 
-def _in_strips(tiles: int) -> int:
-    return tiles if tiles < 8 else 8 * math.ceil(tiles / 8)
+def depth_parts(op: ir.Product, shape: Shape) -> int:
+    """How many parts to cut a product's depth into, so that one with a small result still fills a large GPU."""
+    tiles = _tiles(math.prod(shape[:-1]), shape[-1])["product-register"]
+    wanted = max(1, min(math.ceil(ENOUGH_GROUPS / tiles), op.matrix.depth // LEAST_PART))
+    groups = math.ceil(op.matrix.depth / GROUP)
+    return math.ceil(groups / math.ceil(groups / wanted))  # Each is whole groups, and none is left empty.
+
+
+def partial_sums(partials: View) -> Kernel:
+    """Adds along the first axis."""
+    parts, vectors = partials.shape[0], math.prod(partials.shape[1:]) // 4
+    return Kernel(
+        {"partial-sums": _groups(vectors)},
+        operands=(Operand("partials", partials.buffer),),
+        settings={"vectors": vectors, "parts": parts},
+        cost=4 * parts * vectors,
+    )
+
+
+def _tiles(rows: int, outputs: int) -> dict[str, int]:
+    """The variants that suit a result of this shape, and the workgroups in which each makes it."""
+    across = math.ceil(outputs / 64)
+    strips = 8 * across if outputs > 64 else math.ceil(outputs / 8)
+    tiles = {"product-register": _groups(math.ceil(rows / 8) * strips)}
+    if min(rows, outputs) > THIN:
+        tiles["product-workgroup"] = math.ceil(rows / 64) * across
+        tiles["product-subgroups"] = math.ceil(math.ceil(rows / 16) * across / 4)
+        if rows >= MANY_ROWS:
+            tiles["product-large"] = math.ceil(rows / 128) * across
+    return tiles
 
 
 def normalise(op: ir.Normalise, shape: Shape) -> Kernel:
