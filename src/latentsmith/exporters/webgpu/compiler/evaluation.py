@@ -74,7 +74,7 @@ def _compute(node: Node, inputs: Tensors, given: list[torch.Tensor]) -> torch.Te
             chunks = given[0].reshape(*node.shape[:-3], -1, node.shape[-1]).split(chunk, -2)
             return torch.stack([_moments(rows) for rows in chunks], -3)
         case ir.GroupStatistics():
-            return _group_statistics(node.op, given[0])
+            return _group_statistics(node.op, *given)
         case ir.Pick():
             return given[1][given[0].argmax()]
     raise AssertionError(f"{node} should have been simplified away")
@@ -104,7 +104,7 @@ def _moments(rows: torch.Tensor) -> torch.Tensor:
     return torch.cat([torch.full_like(mean, rows.shape[-2]), mean, (rows - mean).square().mean(-2, keepdim=True)], -2)
 
 
-def _group_statistics(op: ir.GroupStatistics, moments: torch.Tensor) -> torch.Tensor:
+def _group_statistics(op: ir.GroupStatistics, moments: torch.Tensor, affine: torch.Tensor) -> torch.Tensor:
     count, means, variances = moments.unflatten(-1, (op.groups, -1)).unbind(-3)  # Each (chunks, groups, members).
 
     def pooled(values: torch.Tensor) -> torch.Tensor:
@@ -112,4 +112,6 @@ def _group_statistics(op: ir.GroupStatistics, moments: torch.Tensor) -> torch.Te
 
     mean = pooled(means)
     both = torch.cat([mean, (pooled(variances + (means - mean).square()) + op.epsilon).rsqrt()], -3)
-    return both.repeat_interleave(count.shape[-1], -1)
+    means, inverses = both.repeat_interleave(count.shape[-1], -1).flatten(-2).unbind(-2)
+    scales = inverses * affine[0]
+    return torch.stack([scales, affine[1] - means * scales], -2)

@@ -1,4 +1,7 @@
-"""The graph that the passes rewrite. Every value is a float32 tensor of a fixed shape, with no layout yet."""
+"""The graph that the passes rewrite. Every value is a float32 tensor of a fixed shape, with no layout yet.
+
+Products, attention and norms work on the last axes. In a graph for two, an axis of 2 comes before those.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -104,14 +107,18 @@ class Normalise:
 
 @dataclass(frozen=True)
 class Moments:
-    """(..., channels) to (chunks, 3, channels): the count, mean and variance of each `chunk` rows."""
+    """(..., channels) to (chunks, 3, channels): the count, mean and variance of each `chunk` rows.
+
+    The rows lie along the last `axes` before the channels.
+    """
 
     chunk: int
+    axes: int
 
 
 @dataclass(frozen=True)
 class GroupStatistics:
-    """Moments to (2, channels): the mean and the inverse deviation of each channel's group."""
+    """Moments, and a group norm's weights and biases as (2, channels), to its scales and shifts in that shape."""
 
     groups: int
     epsilon: float
@@ -257,7 +264,15 @@ def product(node: Node, matrix: Matrix, bias: torch.Tensor | None, window: Windo
     return cut(whole, -1, 0, matrix.outputs)
 
 
-def moments(node: Node) -> Node:
-    rows = math.prod(node.shape[:-1])
-    chunk = max(16, math.isqrt(rows))  # Balances the serial work of the two kernels of a group norm.
-    return Node(Moments(chunk), (node,), (math.ceil(rows / chunk), 3, node.shape[-1]))
+def some_outputs(node: Node, start: int, stop: int) -> Node:
+    """A product that computes only these of another's outputs."""
+    assert isinstance(node.op, Product)
+    source, *bias = node.inputs
+    inputs = (source, *(cut(each, 0, start, stop) for each in bias))
+    return Node(replace(node.op, matrix=node.op.matrix.rows(start, stop)), inputs, resized(node.shape, -1, stop - start))
+
+
+def moments(node: Node, axes: int) -> Node:
+    rows = math.prod(node.shape[-axes - 1 : -1])
+    chunk = max(16, math.isqrt(rows) // 4 * 4)  # Balances the serial work of the two kernels of a group norm.
+    return Node(Moments(chunk, axes), (node,), (*node.shape[: -axes - 1], math.ceil(rows / chunk), 3, node.shape[-1]))

@@ -11,7 +11,7 @@ import torch
 
 from latentsmith.errors import LatentsmithError
 from latentsmith.exporters.common.graph import Shape
-from latentsmith.exporters.webgpu.compiler import ir, kernels
+from latentsmith.exporters.webgpu.compiler import ir, kernels, norms
 from latentsmith.exporters.webgpu.compiler.attention import attention
 from latentsmith.exporters.webgpu.compiler.ir import Graph, Node
 from latentsmith.exporters.webgpu.compiler.tasks import Access, Call, Expression, Kernel, Port, Result, Routine, Task
@@ -24,7 +24,8 @@ def lay_out(graph: Graph) -> Routine:
         if not isinstance(node.op, ir.Scalar):
             builder.views[node] = builder.place(node)
     outputs = {name: Port(builder.copy(builder.views[node]).buffer, node.shape) for name, node in graph.items()}
-    return Routine(builder.inputs, outputs, builder.tasks)
+    values = {view.buffer: node for node, view in reversed(builder.views.items())}
+    return Routine(builder.inputs, outputs, builder.tasks, values)
 
 
 class _LayoutBuilder:
@@ -59,11 +60,12 @@ class _LayoutBuilder:
             case ir.Attention():
                 return self._attention(node, node.op, sources)
             case ir.Normalise():
-                return self._run(kernels.normalise(node.op, node.shape), node.shape, sources[0].access())
+                return self._run(norms.normalise(node.op, node.shape), node.shape, sources[0].access())
             case ir.Moments():
-                return self._run(kernels.moments(node.op, sources[0].shape), node.shape, sources[0].access())
+                return self._run(norms.moments(node.op, sources[0].shape), node.shape, sources[0].access())
             case ir.GroupStatistics():
-                return self._run(kernels.group_statistics(node.op, self._dense(sources[0])), node.shape)
+                kernel = norms.group_statistics(node.op, self._dense(sources[0]))
+                return self._run(kernel, node.shape, sources[1].access())
             case ir.Pick():
                 return self._run(kernels.pick(self._dense(sources[0]), node.size), node.shape, sources[1].access())
         raise AssertionError(f"{node} should have been simplified away")
@@ -115,15 +117,15 @@ class _LayoutBuilder:
 
     def _attention(self, node: Node, op: ir.Attention, sources: Sequence[View]) -> View:
         """The result has its heads side by side, as the next layer reads them."""
-        (heads, queries, depth), keys = node.shape, sources[1].shape[1]
+        (*images, heads, queries, depth), keys = node.shape, sources[1].shape[-2]
         bias: Access | float = 0.0
         if len(sources) == 4:  # The kernel counts keys in whole vectors, and ignores what it reads past the last.
-            scores = sources[3].expand((heads, queries, keys))
-            shape = (heads, queries, keys + -keys % 4)
+            scores = sources[3].expand((*images, heads, queries, keys))
+            shape = (*images, heads, queries, keys + -keys % 4)
             padded = torch.empty(0, device="meta").as_strided(shape, scores.strides, scores.offset)
             bias = View(scores.buffer, padded).access()
         kernel = attention(op, [self._vector_rows(each) for each in sources[:3]])
-        return self._run(kernel, (queries, heads, depth), bias).permute((1, 0, 2))
+        return self._run(kernel, (*images, queries, heads, depth), bias).permute((*range(len(images)), -2, -3, -1))
 
     def _run(
         self, kernel: Kernel, shape: Shape, prologue: Expression | None = None, epilogue: Expression | None = None

@@ -15,7 +15,7 @@ from latentsmith.exporters.common.capture import Captured
 from latentsmith.exporters.common.graph import Rule, Shape, Site, UnsupportedError, operator_name, require, resized
 from latentsmith.exporters.webgpu.compiler import ir
 from latentsmith.exporters.webgpu.compiler.ir import Node
-from latentsmith.exporters.webgpu.matrices import Matrix, bits_for
+from latentsmith.exporters.webgpu.matrices import Matrix, Rounding
 
 Value = Node | torch.Tensor
 Maybe = Value | None
@@ -24,7 +24,7 @@ MASKED = -1e30  # The score of a hidden key. WGSL has no infinity to rely on.
 
 @dataclass(frozen=True)
 class LayerSite(Site):
-    bits: int  # For the weights of a linear or convolution layer.
+    rounding: Rounding  # Of the weights of linear and convolution layers.
 
 
 class Argmax(NamedTuple):
@@ -33,10 +33,10 @@ class Argmax(NamedTuple):
     scores: Node
 
 
-def lower(captured: Captured, bits: int = 16) -> ir.Graph:
+def lower(captured: Captured, rounding: Rounding = 16) -> ir.Graph:
     inputs = {name: Node(ir.Input(name), (), tuple(example.shape)) for name, example in captured.inputs.items()}
     try:
-        outputs = graph.translate(captured, OPERATORS, inputs, partial(LayerSite, bits=bits))
+        outputs = graph.translate(captured, OPERATORS, inputs, partial(LayerSite, rounding=rounding))
     except UnsupportedError as error:
         raise LatentsmithError(f"The WebGPU compiler does not support {error}.") from None
     return {name: _as_node(value) for name, value in outputs.items()}
@@ -178,7 +178,7 @@ def _channels_first(source: Node) -> Node:
 def _product(site: LayerSite, source: Node, weight: Value, bias: Maybe, window: ir.Window | None = None) -> Node:
     if isinstance(weight, Node) or isinstance(bias, Node):
         raise UnsupportedError("with computed weights")
-    return ir.product(source, Matrix((weight,), bits_for(weight.shape, site.bits)), bias, window)
+    return ir.product(source, Matrix.of(weight, site.rounding), bias, window)
 
 
 def _conv2d(site: LayerSite, source: Node, weight: Value, bias: Maybe, stride: Shape, pad: Shape, *rest: Any) -> Node:
@@ -246,10 +246,14 @@ def _rms_norm(site: Site, source: Node, shape: Shape, weight: Maybe, eps: float 
 
 def _group_norm(site: Site, source: Node, groups: int, weight: Maybe, bias: Maybe, eps: float, *_: Any) -> Node:
     require(source.shape[1] % 4 == 0, "on a number of channels that 4 does not divide")
-    cells = _channels_last(source)
-    statistics = Node(ir.GroupStatistics(groups, eps), (ir.moments(cells),), (2, source.shape[1]))
-    mean, inverse_deviation = (ir.cut(statistics, 0, row, row + 1) for row in range(2))
-    return _channels_first(_affine(_apply("mul", _apply("sub", cells, mean), inverse_deviation), weight, bias))
+    if isinstance(weight, Node) or isinstance(bias, Node):
+        raise UnsupportedError("with computed weights")
+    cells, ones = _channels_last(source), torch.ones(source.shape[1], device=site.node.meta["val"].device)
+    affine = ir.constant(torch.stack([ones if weight is None else weight, 0 * ones if bias is None else bias]))
+    moments = ir.moments(cells, len(cells.shape) - 1)
+    statistics = Node(ir.GroupStatistics(groups, eps), (moments, affine), affine.shape)
+    scale, shift = (ir.cut(statistics, 0, row, row + 1) for row in range(2))
+    return _channels_first(_apply("add", _apply("mul", cells, scale), shift))
 
 
 def _mean(site: Site, source: Node, dim: Any, *_: Any) -> Node:

@@ -1,7 +1,8 @@
-"""Rewrites that leave less to compute: shared subexpressions, RMS norms, upsampling, and layers with one input."""
+"""Rewrites that leave less to compute: shared subexpressions, RMS norms, upsampling, layers with one input, gates."""
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
@@ -13,7 +14,7 @@ MERGED_BYTES = 32 * 2**20  # A layer of this size fills a GPU by itself.
 
 
 def simplify(graph: Graph) -> Graph:
-    return merge_layers(ir.rewrite(ir.rewrite(graph, _recognise), _decompose))
+    return ir.rewrite(merge_layers(ir.rewrite(ir.rewrite(graph, _recognise), _decompose)), _part_gate)
 
 
 def _recognise(node: Node) -> Node:
@@ -46,6 +47,21 @@ def _decompose(node: Node) -> Node:
             rows, columns, _ = source.shape
             cells = ir.expand(ir.reshape(source, (rows, 1, columns, 1, channels)), (rows, 2, columns, 2, channels))
             return ir.cut(ir.cut(ir.reshape(cells, (2 * rows, 2 * columns, channels)), 0, 0, height), 1, 0, width)
+    return node
+
+
+def _part_gate(node: Node) -> Node:
+    """A layer whose one half gates the other becomes two, so that fusion can make the gating the second's epilogue."""
+    if node.op != Map("mul"):
+        return node
+    for value, gate in (node.inputs, node.inputs[::-1]):
+        match value, gate:
+            case Node(ir.Slice(_, start), (whole,)), Node(Map(), (Node(ir.Slice(_, other), (same,), shape),)):
+                width = value.shape[-1]
+                are_halves = whole is same and shape == value.shape and whole.shape[-1] == 2 * width
+                if are_halves and isinstance(whole.op, Product) and width % 4 == 0:
+                    first, second = (ir.some_outputs(whole, each, each + width) for each in (start, other))
+                    return ir.apply("mul", first, replace(gate, inputs=(second,)))
     return node
 
 

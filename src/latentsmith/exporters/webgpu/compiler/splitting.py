@@ -50,30 +50,22 @@ class _Splitter:
             case Product(window=None) | ir.Normalise(), _:
                 return self._in_bands(node, range(rank - 1), _band)
             case Product(), _:
-                return self._in_bands(node, [0], _convolution_band, follows_seams=False)
+                return self._in_bands(node, [rank - 3], _convolution_band, follows_seams=False)
             case ir.Attention(), _:
-                return self._in_bands(node, [0], _band)
-            case ir.Moments(), (source,):
-                axis, bounds = self._bounds(source, [source], range(len(source.shape) - 1))
-                return ir.concat([self.fit(ir.moments(ir.cut(source, axis, *span))) for span in pairwise(bounds)], 0)
+                return self._in_bands(node, [rank - 3], _band)
+            case ir.Moments(axes=axes), (source,):
+                axis, bounds = self._bounds(source, [source], range(len(source.shape))[-axes - 1 : -1])
+                bands = [ir.cut(source, axis, *span) for span in pairwise(bounds)]
+                return ir.concat([self.fit(ir.moments(band, axes)) for band in bands], -3)
         return node
 
     def _by_outputs(self, node: Node, op: Product) -> Node:
         """This depends on the weights alone, so every size of image shares the pieces."""
-        source, *bias = node.inputs
         count, width = math.ceil(op.matrix.bytes / self.limit), node.shape[-1]
         if width == 4:
             raise too_large(node, self.limit)
         bounds = [*range(0, width, 4 * math.ceil(width / count / 4)), width]
-        parts = [
-            Node(
-                replace(op, matrix=op.matrix.rows(start, stop)),
-                (source, *(ir.cut(each, 0, start, stop) for each in bias)),
-                resized(node.shape, -1, stop - start),
-            )
-            for start, stop in pairwise(bounds)
-        ]
-        return ir.concat([self.fit(part) for part in parts], -1)
+        return ir.concat([self.fit(ir.some_outputs(node, *span)) for span in pairwise(bounds)], -1)
 
     def _reshape(self, node: Node, source: Node, axis: int) -> Node:
         """Part by part, if some axis of the new shape is cut wherever the old one is."""

@@ -1,5 +1,5 @@
-// The second half of a group norm: moments are pooled into the mean and inverse deviation of each channel's group.
-// A workgroup serves four channels, which may lie in different groups.
+// The second half of a group norm: the moments of each channel's group are pooled into that channel's scale and shift.
+// A workgroup serves four channels of one image, which may lie in different groups. `fetch` gives weights, then biases.
 
 struct Settings {
   moments_start: u32,
@@ -33,8 +33,9 @@ fn gather(at: vec4u) -> vec4f {
 @compute @workgroup_size(16)
 fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) thread: u32) {
   let s = job.settings;
-  let channel = 4 * (job.first_group + group.x);
-  let leaders = s.moments_start + (channel + vec4u(0, 1, 2, 3)) / s.members * s.members;
+  var image = job.first_group + group.x;
+  let channel = 4 * take(&image, s.channels / 4);
+  let leaders = s.moments_start + image * s.chunks * 3 * s.channels + (channel + vec4u(0, 1, 2, 3)) / s.members * s.members;
 
   var pool = Pool();
   for (var item = thread; item < s.chunks * s.members; item += 16) {
@@ -47,6 +48,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   for (var other = 1u; other < 16; other++) {
     pool = pooled(pool, pools[other]);
   }
-  finish(channel, pool.mean);
-  finish(s.channels + channel, inverseSqrt(pool.variance + s.epsilon));
+  let scale = fetch(channel) * inverseSqrt(pool.variance + s.epsilon);
+  finish(2 * image * s.channels + channel, scale);
+  finish((2 * image + 1) * s.channels + channel, fetch(s.channels + channel) - pool.mean * scale);
 }

@@ -1,6 +1,7 @@
-// The first half of a group norm: the count, mean and variance of each channel, in each chunk of rows.
+// The first half of a group norm: the count, mean and variance of each channel, in each chunk of each image's rows.
 
 struct Settings {
+  images: u32,
   rows: u32,
   width: u32,  // In vectors of four.
   chunk: u32,
@@ -11,20 +12,25 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
   let s = job.settings;
   var chunk = thread_number(group, thread);
   let column = take(&chunk, s.width);
-  let first = chunk * s.chunk;
-  if first >= s.rows { return; }
-  let end = min(first + s.chunk, s.rows);
+  var image = chunk;
+  let first = take(&image, blocks_of(s.rows, s.chunk)) * s.chunk;
+  if image >= s.images { return; }
+  let rows = min(s.chunk, s.rows - first);
+  let start = 4 * ((image * s.rows + first) * s.width + column);
 
   // Sums are taken about the first value, so that a large mean does not swamp the variance.
-  let pivot = fetch(4 * (first * s.width + column));
+  let pivot = fetch(start);
   var sum = vec4f();
   var squares = vec4f();
-  for (var row = first + 1; row < end; row++) {
-    let offset = fetch(4 * (row * s.width + column)) - pivot;
-    sum += offset;
-    squares += offset * offset;
+  for (var row = 0u; row < rows; row += 4) {
+    // Four reads are under way at once. Past the end they are of the pivot, which adds nothing.
+    let four = row + vec4u(0, 1, 2, 3);
+    let at = start + select(vec4u(), 4 * s.width * four, four < vec4u(rows));
+    let x = mat4x4f(fetch(at.x) - pivot, fetch(at.y) - pivot, fetch(at.z) - pivot, fetch(at.w) - pivot);
+    sum += x[0] + x[1] + x[2] + x[3];
+    squares += x[0] * x[0] + x[1] * x[1] + x[2] * x[2] + x[3] * x[3];
   }
-  let count = f32(end - first);
+  let count = f32(rows);
   let shift = sum / count;
   let index = 4 * (3 * chunk * s.width + column);
   finish(index, vec4f(count));
