@@ -66,7 +66,9 @@ def _compute(node: Node, inputs: Tensors, given: list[torch.Tensor]) -> torch.Te
         case ir.Product():
             return _product(node, node.op, *given)
         case ir.Attention(scale):
-            query, key, value, *bias = (each[(None,) * (4 - each.dim())] for each in given)  # Fused kernels take 4 axes.
+            query, key, value, *bias = (
+                each[(None,) * (4 - each.dim())] for each in given
+            )  # Fused kernels take 4 axes.
             return functional.scaled_dot_product_attention(query, key, value, *bias, scale=scale)
         case ir.Normalise(centred, epsilon):
             return (functional.layer_norm if centred else functional.rms_norm)(given[0], node.shape[-1:], eps=epsilon)

@@ -252,12 +252,14 @@ def pad_to_vectors(node: Node) -> Node:
     return concat([node, constant(torch.zeros(()).expand(*node.shape[:-1], missing))], -1) if missing else node
 
 
-def product(node: Node, matrix: Matrix, bias: torch.Tensor | None, window: Window | None = None) -> Node:
-    """`window` pads each side alike, as PyTorch does."""
+def product(
+    node: Node, matrix: Matrix, bias: torch.Tensor | None, window: Window | None = None, extra: int = 0
+) -> Node:
+    """`window` pads each side alike, as PyTorch does. There are `extra` zeros below and to the right."""
     rows = node.shape[:-1]
     if window:
         sides = zip((window.height, window.width), (window.top, window.left), matrix.taps, strict=True)
-        rows = tuple((side + 2 * padding - taps) // window.stride + 1 for side, padding, taps in sides)
+        rows = tuple((side + 2 * padding + extra - taps) // window.stride + 1 for side, padding, taps in sides)
     missing = -matrix.outputs % 4
     biases = [] if bias is None else [constant(torch.nn.functional.pad(bias, (0, missing)))]
     whole = Node(Product(matrix, window), (pad_to_vectors(node), *biases), (*rows, matrix.outputs + missing))
@@ -269,7 +271,9 @@ def some_outputs(node: Node, start: int, stop: int) -> Node:
     assert isinstance(node.op, Product)
     source, *bias = node.inputs
     inputs = (source, *(cut(each, 0, start, stop) for each in bias))
-    return Node(replace(node.op, matrix=node.op.matrix.rows(start, stop)), inputs, resized(node.shape, -1, stop - start))
+    return Node(
+        replace(node.op, matrix=node.op.matrix.rows(start, stop)), inputs, resized(node.shape, -1, stop - start)
+    )
 
 
 def moments(node: Node, axes: int) -> Node:

@@ -33,6 +33,12 @@ class Argmax(NamedTuple):
     scores: Node
 
 
+class Padded(NamedTuple):
+    """Not yet a node: an image with zeros below it and to its right, which a convolution's window reads anyway."""
+
+    image: Node
+
+
 def lower(captured: Captured, rounding: Rounding = 16) -> ir.Graph:
     inputs = {name: Node(ir.Input(name), (), tuple(example.shape)) for name, example in captured.inputs.items()}
     try:
@@ -44,6 +50,7 @@ def lower(captured: Captured, rounding: Rounding = 16) -> ir.Graph:
 
 def _as_node(value: Value) -> Node:
     require(not isinstance(value, Argmax), "on the result of argmax")
+    require(not isinstance(value, Padded), "on the result of pad")
     return value if isinstance(value, Node) else ir.constant(value)
 
 
@@ -76,6 +83,12 @@ def _and(site: Site, first: Value, second: Value) -> Node:
 def _pow(site: Site, base: Value, exponent: Any) -> Node:
     require(isinstance(exponent, int | float) and exponent in (2, 3), "with an exponent other than 2 or 3")
     return _apply("square" if exponent == 2 else "cube", base)
+
+
+def _clamp(site: Site, source: Node, low: Any, high: Any) -> Node:
+    require(isinstance(low, int | float) and isinstance(high, int | float), "without a number for each bound")
+    under, over = _apply("relu", _apply("sub", low, source)), _apply("relu", _apply("sub", source, high))
+    return _apply("sub", _apply("add", source, under), over)
 
 
 def _convert(site: Site, source: Node, *_: Any) -> Node:
@@ -175,19 +188,29 @@ def _channels_first(source: Node) -> Node:
     return ir.reshape(moved, (1, *moved.shape))
 
 
-def _product(site: LayerSite, source: Node, weight: Value, bias: Maybe, window: ir.Window | None = None) -> Node:
+def _product(
+    site: LayerSite, source: Node, weight: Value, bias: Maybe, window: ir.Window | None = None, extra: int = 0
+) -> Node:
     if isinstance(weight, Node) or isinstance(bias, Node):
         raise UnsupportedError("with computed weights")
-    return ir.product(source, Matrix.of(weight, site.rounding), bias, window)
+    return ir.product(source, Matrix.of(weight, site.rounding), bias, window, extra)
 
 
-def _conv2d(site: LayerSite, source: Node, weight: Value, bias: Maybe, stride: Shape, pad: Shape, *rest: Any) -> Node:
+def _pad(site: Site, source: Node, pad: Sequence[int], mode: str, value: float | None) -> Padded:
+    require(list(pad) == [0, 1, 0, 1] and mode == "constant" and not value, "other than as a VAE's encoder has it")
+    return Padded(source)
+
+
+def _conv2d(
+    site: LayerSite, source: Node | Padded, weight: Value, bias: Maybe, stride: Shape, pad: Shape, *rest: Any
+) -> Node:
     dilation, groups = rest
     require(groups == 1 and set(dilation) == {1}, "with groups or dilation")
     require(len(set(stride)) == 1 and not isinstance(pad, str), "with uneven strides or named padding")
-    window = ir.Window(stride[0], pad[0], pad[-1], *source.shape[2:])
-    is_linear = (*weight.shape[2:], *window[:3]) == (1, 1, 1, 0, 0)
-    return _channels_first(_product(site, _channels_last(source), weight, bias, None if is_linear else window))
+    image, extra = (source.image, 1) if isinstance(source, Padded) else (source, 0)
+    window = ir.Window(stride[0], pad[0], pad[-1], *image.shape[2:])
+    is_linear = (*weight.shape[2:], *window[:3], extra) == (1, 1, 1, 0, 0, 0)
+    return _channels_first(_product(site, _channels_last(image), weight, bias, None if is_linear else window, extra))
 
 
 def _upsample(site: Site, source: Node, *_: Any) -> Node:
@@ -274,6 +297,7 @@ OPERATORS: dict[str, Rule] = {
     **dict.fromkeys(("cat", "concat"), _cat),
     "div": _div,
     "pow": _pow,
+    "clamp": _clamp,
     "gelu": lambda site, source, approximate: _apply("gelu" if approximate == "none" else "gelu_tanh", source),
     "dropout": _dropout,
     "expand": lambda site, source, *_: ir.expand(_as_node(source), site.shape),
@@ -289,6 +313,7 @@ OPERATORS: dict[str, Rule] = {
     "argmax": _argmax,
     "index": _index,
     "linear": _product,
+    "pad": _pad,
     "conv2d": _conv2d,
     "upsample_nearest2d": _upsample,
     "scaled_dot_product_attention": _attention,
