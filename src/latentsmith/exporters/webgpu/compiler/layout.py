@@ -113,7 +113,11 @@ class _LayoutBuilder:
         if op.window is None:
             source = self._reshape(source, (math.prod(source.shape[:-1]), source.shape[-1]))
         epilogue = Result() if bias is None else Call("add", (Result(), bias.expand(node.shape).access()))
-        return self._run(kernels.product(op, self._vector_rows(source), node.shape), node.shape, epilogue=epilogue)
+        parts = kernels.depth_parts(op, node.shape)
+        kernel = kernels.product(op, self._vector_rows(source), node.shape, parts)
+        if parts > 1:
+            kernel = kernels.partial_sums(self._run(kernel, (parts, *node.shape)))
+        return self._run(kernel, node.shape, epilogue=epilogue)
 
     def _attention(self, node: Node, op: ir.Attention, sources: Sequence[View]) -> View:
         """The result has its heads side by side, as the next layer reads them."""
