@@ -79,8 +79,13 @@ def was_trained_on_matched_sizes(run: RunFolder) -> bool:
 
 
 def was_trained_on_references(run: RunFolder) -> bool | None:
-    """By its manifest, since a table can give references with no setting. None if that cannot be read."""
+    most = most_references(run)
+    return None if most is None else most > 0
+
+
+def most_references(run: RunFolder) -> int | None:
+    """Of any sample, by the manifest, since a table can give references with no setting. None if it cannot be read."""
     with suppress(OSError, pyarrow.ArrowException, KeyError), run.manifest.open("rb") as stream:
         views = pyarrow.parquet.ParquetFile(stream).read(["views"])["views"].combine_chunks().flatten()
-        return len(views.field("references").flatten()) > 0
+        return int(max(views.field("references").value_lengths().fill_null(0).to_pylist(), default=0))
     return None

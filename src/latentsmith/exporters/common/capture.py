@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.nn.utils import parametrize
 
 from latentsmith.compute.devices import all_finite
-from latentsmith.encoders.autoencoder import VaeDecoder
+from latentsmith.encoders.autoencoder import VaeDecoder, VaeEncoder
 from latentsmith.encoders.base import TextEncoder
 from latentsmith.errors import LatentsmithError
 from latentsmith.events.jobs import check_stop
@@ -91,6 +91,11 @@ def decoder_stage(family: Family, decoder: VaeDecoder, size: tuple[int, int]) ->
     """From normalised `latents` to `pixels`, in [-1, 1] but not clamped."""
     latents = torch.randn(latent_shape(family, size), generator=torch.Generator().manual_seed(0))
     return Stage("decoder", decoder, lambda module, inputs: {"pixels": module(inputs["latents"])}, {"latents": latents})
+
+
+def image_encoder_stage(encoder: VaeEncoder, pixels: torch.Tensor) -> Stage:
+    """From `pixels` to the `mean` of their normalised latents, and their `std` if the model draws from it."""
+    return Stage("image_encoder", encoder, lambda module, inputs: module(inputs["pixels"]), {"pixels": pixels})
 
 
 def latent_shape(family: Family, size: tuple[int, int], batch: int = 1) -> tuple[int, int, int, int]:

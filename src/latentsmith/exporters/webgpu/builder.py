@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from latentsmith.exporters.common.capture import Stage, Tensors
 from latentsmith.exporters.webgpu import sampler
 from latentsmith.exporters.webgpu.manifest import PROGRAMS, SITE, WEIGHTS
 from latentsmith.exporters.webgpu.networks import CompiledStage, NetworkWriter
+from latentsmith.exporters.webgpu.references import ReferencePlan
 from latentsmith.exporters.webgpu.shards import write_shards
 from latentsmith.exporters.webgpu.tokenizers import describe_tokenizer
 from latentsmith.families.base import Family
@@ -34,7 +35,7 @@ class SiteBuilder:
     sizes: Sequence[Size]
     bits: int
     device: torch.device
-    references: int = 0  # The most that an image can be given.
+    references: ReferencePlan = field(default_factory=ReferencePlan)
 
     @cached_property
     def writer(self) -> NetworkWriter:
@@ -62,6 +63,7 @@ class SiteBuilder:
             "defaults": {"steps": steps, "guidance": spec.guidance, "sampler": spec.sampler},
             "guided": spec.guided,
             "zeroNegative": spec.zero_negative,
+            "isEdit": self.references.is_edit,
             "columns": sampler.COLUMNS,
             "shortening": sampler.write_shortening(self.folder / WEIGHTS, self.family),
             "noise": {"seed": NOISE_SEED, "values": noise.tolist()},
@@ -84,7 +86,7 @@ class SiteBuilder:
     def _denoiser(self, text: Tensors) -> dict[Size, dict[str, Any]]:
         """Each size's entries: a stage with no references, and one for each number of them."""
         denoiser = self.writer.load(self.family.load_denoiser, self.family.empty_denoiser())
-        counts = range(self.references + 1)
+        counts = range(self.references.most + 1)
         names = {
             (size, count): _named("denoiser", size) + f"-{count}-reference{'s' * (count > 1)}" * (count > 0)
             for size in self.sizes
@@ -109,6 +111,15 @@ class SiteBuilder:
             return replace(stage, inputs={"latents": sampler.patchy(stage.inputs["latents"])})
 
         return self._by_size(stage_for)
+
+    @jobs.stage("Exporting the image encoder")
+    def _image_encoder(self, decoded: dict[Size, CompiledStage]) -> dict[Size, CompiledStage]:
+        """It is checked on the decoder's results, which look like images and are in the export already."""
+        release_memory()
+        encoder = self.family.autoencoder.load_encoder(Placement(self.device, torch.float32))
+        written = self._by_size(lambda size: capture.image_encoder_stage(encoder, decoded[size].outputs["pixels"]))
+        self.writer.networks["image_encoder"]["lazy"] = True
+        return written
 
     def _sampler(self, decoded: CompiledStage) -> dict[Size, CompiledStage]:
         preview = sampler.fit_preview(decoded.inputs["latents"], decoded.outputs["pixels"])

@@ -23,6 +23,7 @@ from latentsmith.exporters.webgpu.limits import check_sizes
 from latentsmith.exporters.webgpu.manifest import MANIFEST, WEIGHTS, is_export, write_manifest
 from latentsmith.exporters.webgpu.matrices import BITS
 from latentsmith.exporters.webgpu.page import page_fields, write_index
+from latentsmith.exporters.webgpu.references import choose_references
 from latentsmith.exporters.webgpu.verification import check_in_browser, record, verify_webgpu
 from latentsmith.families.base import Family
 from latentsmith.files.seals import seal
@@ -43,10 +44,13 @@ class WebGPUTarget(Target[WebGPUSettings]):
         sizes, url = distinct_sizes(family, settings.size), _folder_url(settings.weights_url)
         check_sizes(family, sizes)
         page = page_fields(source, settings.title, settings.trigger, settings.example)
+        references = choose_references(source, sizes, settings.references)
         check_destination(out, source, _least_bytes(family, bits), SITE_FOLDER)
         with SITE_FOLDER.replacing(out) as scratch:
             with explain_out_of_memory("exporting", "Try a smaller --size, or --device cpu."):
-                builder = SiteBuilder(scratch, family, sizes, bits, family.placement(settings.device, "float32").device)
+                builder = SiteBuilder(
+                    scratch, family, sizes, bits, family.placement(settings.device, "float32").device, references
+                )
                 fields = builder.build()
                 write_index(scratch, page["name"])
                 named = {"seal": MANIFEST_FILE.blank, "weightsUrl": url} | page
@@ -55,7 +59,12 @@ class WebGPUTarget(Target[WebGPUSettings]):
             verdict = Verdict.of(reason=NOT_ASKED) if settings.no_verify else check_in_browser(scratch)
             verdict.require_no_faults()
             record(scratch, verdict)
-            summary = {"sizes": list(map(list, sizes)), "bits": bits, "bytes": size_on_disk(scratch)}
+            summary = {
+                "sizes": list(map(list, sizes)),
+                "bits": bits,
+                "references": references.most,
+                "bytes": size_on_disk(scratch),
+            }
         if builder.losses:
             kept = ", ".join(f"{name} {decibels:.0f} dB" for name, decibels in builder.losses.items())
             note(f"At {bits} bits, signal to error against the original: {kept}. Look at its images.")

@@ -39,7 +39,8 @@ export interface LoadOptions {
   /**
    * A model that needs more runs in the low-memory mode: it holds one stage's weights at a time, or as many of them as
    * fit, and reads the rest from cache storage at each step. "auto", the default, sets a limit on phones, tablets and
-   * small computers, and after an allocation has failed.
+   * small computers, and after an allocation has failed. A limit that cannot be kept gives the least that is possible,
+   * which `forecast` tells.
    */
   memory?: Memory;
 }
@@ -191,6 +192,8 @@ export interface Adapter {
 export interface Model {
   readonly info: Info;
   readonly adapter: Adapter;
+  /** Whether it is in the low-memory mode. It may enter it when an allocation fails. */
+  readonly isLowMemory: boolean;
   generate(options: GenerateOptions): Promise<ImageData>;
   /** The model reads only the first `limit` of a prompt's tokens. */
   countTokens(prompt: string): { tokens: number; limit: number };
@@ -213,6 +216,9 @@ export interface Model {
 
 /** What the export in the folder at `url` can do. It needs no GPU, and downloads no weights. */
 export function describe(url?: string | URL): Promise<Info>;
+
+/** Whether the export in the folder at `url` is likely to fit. It needs no GPU, and downloads no weights. */
+export function forecast(url?: string | URL, options?: ForecastOptions): Promise<Forecast>;
 
 /** The GPU that `load` would use. It rejects with the code "no-webgpu" if there is none. */
 export function describeAdapter(): Promise<Adapter>;

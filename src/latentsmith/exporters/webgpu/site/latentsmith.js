@@ -9,6 +9,7 @@ import { Pipeline } from "./runtime/pipeline.js";
 import { countTokens } from "./runtime/tokenizer.js";
 
 export { LatentsmithError } from "./runtime/errors.js";
+export { forecast } from "./runtime/forecast.js";
 export { describeAdapter } from "./runtime/gpu.js";
 export { fitImage } from "./runtime/pictures.js";
 
@@ -21,6 +22,9 @@ export const load = async (url = "./", options = {}) => {
   return {
     info: infoOf(pipeline.manifest),
     adapter: pipeline.gpu.adapter,
+    get isLowMemory() {
+      return pipeline.isLowMemory;
+    },
     generate: (request) => generate(pipeline, request),
     countTokens: (prompt) => countTokens(pipeline, prompt),
     textEncoder: async (prompt, { signal } = {}) => (await pipeline.encode([prompt], signal))[0],
