@@ -3,8 +3,6 @@
 // inputs of only 4 rows, at every other step. A team may be part of one subgroup, or several whole ones.
 
 enable subgroups;
-// A team returns as one, so the lanes that are read are active.
-diagnostic(off, subgroup_uniformity);
 
 // Of four rows each.
 struct Sums {
@@ -43,9 +41,8 @@ fn main(
   let share = share_of(group);
   var team = 4 * share.tile + thread / 16;
   let row = 16 * take(&team, blocks_of(job.settings.rows, 16));
-  if 16 * team >= job.settings.columns { return; }
   let column = 16 * team + thread % 16;
-  let read_column = min(column, job.settings.columns - 1);
+  let read_column = min(column, job.settings.columns - 1);  // Those past the end still fetch for their team.
   // Constants, where a subgroup has one team. Reading a constant lane costs next to nothing.
   let even_lane = select(0, lane / 16 * 16, lanes > 16);
   let odd_lane = even_lane + 4 % lanes;
