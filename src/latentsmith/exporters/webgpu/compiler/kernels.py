@@ -75,29 +75,6 @@ def _tiles(rows: int, outputs: int) -> dict[str, int]:
     return tiles
 
 
-def normalise(op: ir.Normalise, shape: Shape) -> Kernel:
-    rows, width = math.prod(shape[:-1]), shape[-1] // 4
-    lanes = min(THREADS, 1 << max(width // 8, 1).bit_length() - 1)  # A power of two, with about 8 vectors for each.
-    settings = {"rows": rows, "width": width, "lanes": lanes, "centred": op.centred, "epsilon": op.epsilon}
-    return Kernel({"normalise": _groups(rows * lanes)}, settings=settings, cost=8 * math.prod(shape))
-
-
-def moments(op: ir.Moments, source: Shape) -> Kernel:
-    rows, width = math.prod(source[:-1]), source[-1] // 4
-    groups = _groups(math.ceil(rows / op.chunk) * width)
-    settings = {"rows": rows, "width": width, "chunk": op.chunk}
-    return Kernel({"moments": groups}, settings=settings, cost=16 * rows * width)
-
-
-def group_statistics(op: ir.GroupStatistics, source: View) -> Kernel:
-    chunks, _, channels = source.shape
-    return Kernel(
-        {"group-statistics": channels // 4},
-        operands=(Operand("moments", source.buffer, source.offset, "f32"),),
-        settings={"chunks": chunks, "channels": channels, "members": channels // op.groups, "epsilon": op.epsilon},
-    )
-
-
 def pick(scores: View, width: int) -> Kernel:
     return Kernel(
         {"pick": _groups(width // 4)},
