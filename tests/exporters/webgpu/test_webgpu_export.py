@@ -50,7 +50,7 @@ def copy(site, tmp_path, monkeypatch):
 
 def test_the_folder_records_its_check_and_names_no_path(site, model):
     verdict = json.loads((site / "verification.json").read_text())
-    stages = [f"{stage}-{size}" for size in SIZES for stage in ("denoiser", "sampler", "decoder")]
+    stages = [f"{stage}-{size}" for size in SIZES for stage in ("denoiser", "sampler", "decoder", "image_encoder")]
     names = ["tokenizer of text_encoder", "noise", "text_encoder", *stages]
     assert [(s["name"], s["variant"]) for s in verdict["stages"]] == [
         (n, v) for v in verification.VARIANTS for n in names

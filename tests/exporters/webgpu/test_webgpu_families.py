@@ -1,8 +1,10 @@
 """Every family's export, on a plain static host, generates in Chromium what stock diffusers does."""
 
 import pytest
+from PIL import Image, ImageOps
 from support import stock, webgpu
 from support.loras import LORAS, with_loras
+from support.pictures import blotches, image_from, redraw
 from support.single_files import saved
 
 import latentsmith
@@ -46,3 +48,12 @@ def test_the_image_is_diffusers_with_a_lora(models, host, tmp_path, name):
         assert stock.psnr(found, wanted) >= PASS_DB, sampler
     # Random models barely react to their text, so the mark is shown to be tight enough to notice it.
     assert stock.psnr(found, stock.draw(pipeline, "a hen", size=size, negative=negative, **settings)) < PASS_DB
+
+    # Half of 3 steps is one for a UNet and two for FLUX. klein's pipeline has the picture as a reference too.
+    picture, (sampler, _) = blotches((150, 90)), runs[-1] if name == "sd15" else runs[0]
+    sampler, given = ("euler", {"references": [picture]}) if name == "klein" else (sampler, {})
+    pipeline.scheduler, settings["strength"] = stock.load(models(name), sampler).scheduler, 0.5
+    found = image_from(page, prompt=PROMPT, sampler=sampler, initImage=picture, **given, **settings)
+    fitted = ImageOps.fit(picture, size, Image.Resampling.LANCZOS)
+    wanted, other = (redraw(pipeline, PROMPT, each, **settings) for each in (fitted, picture.resize(size)))
+    assert stock.psnr(found, wanted) >= PASS_DB > stock.psnr(found, other)

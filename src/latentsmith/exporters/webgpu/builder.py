@@ -56,6 +56,7 @@ class SiteBuilder:
         }
         denoisers, decoders = self._denoiser(text), self._decoder()
         stages = {"sampler": self._sampler(decoders[self.sizes[0]]), "decoder": decoders}
+        stages["imageEncoder"] = self._image_encoder(decoders)
         noise = torch.randn(NOISE_COUNT, generator=torch.Generator().manual_seed(NOISE_SEED))
         steps = min(spec.steps, sampler.MAX_STEPS)
         return {
