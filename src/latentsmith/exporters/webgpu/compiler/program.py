@@ -15,18 +15,22 @@ from latentsmith.exporters.webgpu.compiler.precision import Narrowed, narrow
 from latentsmith.exporters.webgpu.compiler.simplification import simplify
 from latentsmith.exporters.webgpu.compiler.splitting import split, too_large
 from latentsmith.exporters.webgpu.compiler.tasks import MAX_RANK, Buffer, Port
+from latentsmith.exporters.webgpu.compiler.tiling import tile
 from latentsmith.exporters.webgpu.weights import WeightBanks
 
 Program = dict[str, Any]  # `Program` of site/runtime/types.d.ts.
 
 
-def compile_graph(captured: Captured, weights: WeightBanks, bits: int = 16, probes: Sequence[Tensors] = ()) -> Program:
+def compile_graph(
+    captured: Captured, weights: WeightBanks, bits: int = 16, probes: Sequence[Tensors] = (), tiled: bool = False
+) -> Program:
     """The weights that the program reads are added to `weights`, unless they are there already.
 
     `probes` are real inputs, on the device that is to run them. They show which activations may be stored in float16.
-    With none, the program has only float32.
+    With none, the program has only float32. `tiled` is for half of a VAE, whose large images are computed in tiles.
     """
-    graph = split(simplify(lower(captured, bits)), weights.limit)
+    graph = simplify(lower(captured, bits))
+    graph = split(tile(graph, weights.limit) if tiled else graph, weights.limit)
     laid_out = lay_out(graph)
     routine = schedule(fuse(laid_out))
     for task in routine.tasks:

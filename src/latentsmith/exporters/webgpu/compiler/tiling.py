@@ -49,7 +49,9 @@ def _source_axes(node: Node, axis: int) -> list[int | None]:
             return [order[axis]]
         case ir.Reshape():
             wanted = math.prod(node.shape[:axis]), node.shape[axis]
-            return [next((at for at, side in enumerate(shapes[0]) if (math.prod(shapes[0][:at]), side) == wanted), None)]
+            return [
+                next((at for at, side in enumerate(shapes[0]) if (math.prod(shapes[0][:at]), side) == wanted), None)
+            ]
         case ir.Product(window=window) if axis == 0 or (not window and axis < rank - 1):
             return [axis, *[None] * (len(shapes) - 1)]
         case ir.Slice(along) | ir.Concat(along) if along != axis:
@@ -93,7 +95,9 @@ def _kept(order: Sequence[Node], large: set[Node], passing: set[Node], least: in
     for place, node in enumerate(order):
         if node in candidates:
             done, held = set(order[: place + 1]), kept | {node}
-            needed = _reached([each for later in order[place + 1 :] for each in later.inputs if each in done], large - held)
+            needed = _reached(
+                [each for later in order[place + 1 :] for each in later.inputs if each in done], large - held
+            )
             if sum(each.size for each in held.intersection(needed)) <= budget:
                 kept.add(node)
     return kept
@@ -168,7 +172,7 @@ def _by_parts(node: Node, op: ir.Op, axis: int, inputs: Sequence[Node], rows: in
     """A band that spans several kept ones is joined only after its norm, which so takes the place of a copy."""
     source, *rest = inputs
     along, *others = _source_axes(node, axis)
-    if isinstance(op, ir.Map | ir.Reshape | ir.Permute) and along is not None and source.op == ir.Concat(along):
-        if all(at is None for at in others):
-            return ir.concat([_by_parts(node, op, axis, [each, *rest], each.shape[along]) for each in source.inputs], axis)
+    is_alone = isinstance(op, ir.Map | ir.Reshape | ir.Permute) and all(at is None for at in others)
+    if is_alone and along is not None and source.op == ir.Concat(along):
+        return ir.concat([_by_parts(node, op, axis, [each, *rest], each.shape[along]) for each in source.inputs], axis)
     return Node(op, tuple(inputs), resized(node.shape, axis, rows))
