@@ -178,17 +178,22 @@ def stage_of(function, *layers, **shapes):
 class Bench:
     """Runs lone stages through the compiler and the runtime, on one device so that shaders are compiled once."""
 
-    RUN = """async ({ program, network, inputs, variant }) => {
+    # Its kernels may round any operand to float16, where an export's round only those that are stored so.
+    START = """async () => {
       const modules = ["gpu", "kernels", "download", "weights", "session"].map((m) => import(`./runtime/${m}.js`));
-      const { Gpu, Kernels, Parts, loadWeights, Session } = Object.assign({}, ...(await Promise.all(modules)));
-      window.kernels ??= new Kernels(await Gpu.open());
-      kernels.forced = undefined;
-      await kernels.fetch(new URL(location), program.shaders);
-      kernels.forced = variant ?? undefined;
+      window.runtime = Object.assign({}, ...(await Promise.all(modules)));
+      window.read = (path) => fetch(new URL(path, location), { cache: "no-store" }).then((response) => response.text());
+      window.kernels = new runtime.Kernels(await runtime.Gpu.open());
+      kernels.takesHalves = () => true;
+    }"""
+    RUN = """async ({ program, network, inputs, variant }) => {
+      const { Parts, loadWeights, Session } = runtime;
+      await kernels.fetch(program.shaders, read);
+      if (variant) kernels.variants.add(variant);
       const parts = new Parts(new URL("weights/", location));
       const { weights } = await loadWeights(kernels.gpu, parts, { weights: network }, {});
       const session = new Session("test", kernels, program, weights);
-      await session.open();
+      await session.open({ variant: variant ?? undefined });
       await session.run(inputs);
       return session.read("y").finally(() => session.close());
     }"""
@@ -203,6 +208,7 @@ class Bench:
         copy_site(folder)
         (folder / "index.html").write_text("")
         with {"swiftshader": in_chromium, "lavapipe": on_lavapipe}[driver](folder) as page:
+            page.evaluate(cls.START)
             yield cls(page, folder)
 
     def compile(self, stage, bits=16, limit=BINDING_BYTES):
@@ -219,10 +225,7 @@ class Bench:
     def variants(self, compiled):
         """Those that the stage has, and the device can run. Asked for any other, `run` uses the plain kernel."""
         script = """async (shaders) => {
-          const [{ Gpu }, { Kernels }] = [await import("./runtime/gpu.js"), await import("./runtime/kernels.js")];
-          window.kernels ??= new Kernels(await Gpu.open());
-          kernels.forced = undefined;
-          await kernels.fetch(new URL(location), shaders);
+          await kernels.fetch(shaders, read);
           return shaders.flatMap((shader) => kernels.offered(shader).map((place) => shader.variants[place]));
         }"""
         shaders = [shader for shader in compiled["program"]["shaders"] if len(shader["variants"]) > 1]

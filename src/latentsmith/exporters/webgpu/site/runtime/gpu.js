@@ -1,13 +1,15 @@
 // The device, with WebGPU's default limits and what features it has. Its faults become errors that can be acted on.
 
+/** @import { MatrixConfig } from "./shaders.js" */
+
 import { LatentsmithError } from "./errors.js";
 import { inWords, sum } from "./numbers.js";
+import { Pace } from "./pacing.js";
 import { FEATURES } from "./shaders.js";
 
-/** @typedef {{ pipeline: GPUComputePipeline, bindings: GPUBindGroup, groups: number, cost: number }} Launch */
+/** @typedef {import("./launches.js").Launch} Launch */
 
-// The system resets a GPU that is busy for seconds, and a page stutters long before that.
-const SUBMISSION_MILLISECONDS = 100;
+const NUDGE_MILLISECONDS = 2;
 
 async function requestAdapter() {
   const adapter = await globalThis.navigator?.gpu?.requestAdapter({ powerPreference: "high-performance" });
@@ -31,16 +33,24 @@ function described(adapter) {
 export class Gpu {
   /** @type {LatentsmithError | undefined} */
   #fault;
-  /** Operations in a submission. It follows the speed that is measured. */
-  #budget = 1e9;
+  #pace;
+  #waits = 0;
+  #nudging = 0;
 
   /**
    * @param {GPUDevice} device
-   * @param {{ name: string, isEmulated: boolean }} adapter
+   * @param {GPUAdapter} adapter
    */
   constructor(device, adapter) {
+    /** @type {GPUAdapterInfo & { subgroupMatrixConfigs?: MatrixConfig[] }} */
+    const info = adapter.info;
     this.device = device;
-    this.adapter = adapter;
+    this.adapter = described(adapter);
+    this.matrices = Array.from(info.subgroupMatrixConfigs ?? []);
+    /** What a kernel's speed and soundness depend on, as far as a browser tells. */
+    this.identity = [navigator.userAgent, info.vendor, info.architecture, info.device, info.description];
+    this.identity.push(...[...device.features].sort());
+    this.#pace = new Pace(this.adapter.isEmulated);
     device.lost.then(({ message }) => {
       const advice = "It may have been reset, or run out of memory. Close other programs, and load the model again.";
       this.#fault ??= new LatentsmithError("device-lost", `The GPU device was lost (${message.trim()}) ${advice}`);
@@ -56,7 +66,7 @@ export class Gpu {
     const device = await adapter.requestDevice({ requiredFeatures }).catch((cause) => {
       throw new LatentsmithError("no-webgpu", `WebGPU is present, but gave no device: ${cause.message}`, { cause });
     });
-    return new Gpu(device, described(adapter));
+    return new Gpu(device, adapter);
   }
 
   dispose() {
@@ -66,7 +76,7 @@ export class Gpu {
 
   /** Resolves when all that was submitted is done, unless the device has failed. */
   async settled() {
-    await this.device.queue.onSubmittedWorkDone().catch(() => this.#lost());
+    await this.#waitFor(this.device.queue.onSubmittedWorkDone());
     if (this.#fault) throw this.#fault;
   }
 
@@ -101,23 +111,39 @@ export class Gpu {
   }
 
   /**
+   * Does something that the device may refuse, and leaves the device usable if it does.
+   * @template T
+   * @param {() => T} action
+   */
+  async attempt(action) {
+    this.device.pushErrorScope("validation");
+    const result = action();
+    const error = await this.device.popErrorScope().catch(() => this.#lost());
+    if (error) throw explain(error, "to run the model");
+    return result;
+  }
+
+  /**
    * Runs launches in short submissions. Each is queued while the one before it runs, so the GPU is never idle.
    * @param {Launch[]} launches
    * @param {AbortSignal} [signal]
    */
   async run(launches, signal) {
-    // A launch of few workgroups leaves most of a real GPU idle, and takes as long as one that fills it.
-    const full = this.adapter.isEmulated ? 1 : 256;
-    const costs = launches.map(({ cost, groups }) => cost * Math.max(1, full / groups));
     let running = Promise.resolve(performance.now());
-    for (let next = 0; next < launches.length; ) {
+    for (const submission of this.#pace.submissions(launches)) {
       signal?.throwIfAborted();
-      const first = next;
-      let cost = costs[next++];
-      while (next < launches.length && cost + costs[next] <= this.#budget) cost += costs[next++];
-      this.submit(launches.slice(first, next));
+      const [{ job, first, skipped }] = submission;
+      const startAt = (/** @type {number} */ group) =>
+        this.device.queue.writeBuffer(job.buffer, job.offset, Uint32Array.of(group));
+      if (skipped) startAt(first + skipped);
+      this.submit(submission);
+      if (skipped) startAt(first);
       const before = running;
-      running = Promise.all([before, this.settled()]).then(([start]) => this.#measured(cost, start));
+      running = Promise.all([before, this.settled()]).then(([start]) => {
+        const end = performance.now();
+        this.#pace.measured(sum(submission.map((launch) => launch.cost)), end - start);
+        return end;
+      });
       running.catch(() => {}); // If an earlier submission fails, this one is never awaited.
       await before;
     }
@@ -125,7 +151,7 @@ export class Gpu {
     signal?.throwIfAborted();
   }
 
-  /** @param {Launch[]} launches */
+  /** @param {Pick<Launch, "pipeline" | "bindings" | "groups">[]} launches */
   submit(launches) {
     const encoder = this.device.createCommandEncoder();
     const pass = encoder.beginComputePass();
@@ -157,7 +183,7 @@ export class Gpu {
     const [staging] = await this.allocate([4 * count], "a result", GPUBufferUsage.MAP_READ);
     try {
       this.copy(source, staging, count);
-      await staging.mapAsync(GPUMapMode.READ).catch(() => this.#lost());
+      await this.#waitFor(staging.mapAsync(GPUMapMode.READ));
       if (this.#fault) throw this.#fault;
       return new Float32Array(staging.getMappedRange().slice(0));
     } finally {
@@ -166,14 +192,16 @@ export class Gpu {
   }
 
   /**
-   * @param {number} cost
-   * @param {number} start
+   * Firefox looks for finished work every 100 ms, and whenever anything is submitted. So we submit empty lists.
+   * @param {Promise<unknown>} answer
    */
-  #measured(cost, start) {
-    const now = performance.now();
-    const affordable = (cost * SUBMISSION_MILLISECONDS) / Math.max(now - start, 1);
-    this.#budget = Math.min(Math.max(affordable, this.#budget / 2), 2 * this.#budget);
-    return now;
+  async #waitFor(answer) {
+    if (!this.#waits++) this.#nudging = setInterval(() => this.device.queue.submit([]), NUDGE_MILLISECONDS);
+    try {
+      await answer.catch(() => this.#lost());
+    } finally {
+      if (!--this.#waits) clearInterval(this.#nudging);
+    }
   }
 
   /**

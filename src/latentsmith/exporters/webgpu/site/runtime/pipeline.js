@@ -9,7 +9,7 @@ import { addressOf, inParallel, Parts, renewCache } from "./download.js";
 import { requireInput } from "./errors.js";
 import { Gpu } from "./gpu.js";
 import { readCode, scheduleParts } from "./inventory.js";
-import { Kernels, requireVariant } from "./kernels.js";
+import { Kernels } from "./kernels.js";
 import { folderUrl, nameOf, partsOf, readManifest, stagesOf } from "./manifest.js";
 import { sizeOf, sum } from "./numbers.js";
 import { Residence } from "./residence.js";
@@ -41,7 +41,6 @@ export class Pipeline {
    */
   static async load(folder, options) {
     const { signal, variant, cache: wantsCache = true } = options;
-    requireVariant(variant);
     budgetOf(options.memory);
     const gpu = await Gpu.open();
     try {
@@ -52,7 +51,7 @@ export class Pipeline {
       const code = await readCode(folder, manifest, cache, signal);
       const kernels = new Kernels(gpu, variant);
       const shaders = Object.values(code.programs).flatMap((program) => program.shaders);
-      await kernels.fetch(folder, shaders, signal);
+      await kernels.fetch(shaders, (path) => code.kernels[path]);
       const pipeline = new Pipeline(kernels, new Parts(home, cache), new Needs(manifest, code.programs), options);
       await pipeline.residence.load(signal);
       await pipeline.#fetchTables(signal);

@@ -1,21 +1,24 @@
 // A program with its scratch memory. It holds that only while it is open, so the stages take turns with the GPU.
 
 /** @import { Tensors, Variant } from "../latentsmith.js" */
-/** @import { Gpu, Launch } from "./gpu.js" */
+/** @import { Gpu } from "./gpu.js" */
 /** @import { Kernels } from "./kernels.js" */
-/** @import { Dispatch, Program } from "./types.js" */
+/** @import { Launch } from "./launches.js" */
+/** @import { Workplace } from "./tuner.js" */
+/** @import { Program } from "./types.js" */
 /** @import { Weights } from "./weights.js" */
 
 import { requireInput } from "./errors.js";
+import { Schedule } from "./launches.js";
 import { sizeOf } from "./numbers.js";
+import { timeOf } from "./timing.js";
 import { lookUp } from "./weights.js";
 
 /** @typedef {Record<string, ArrayLike<number> | number | GPUBuffer>} Inputs */
 /** @typedef {{ signal?: AbortSignal, variant?: Variant }} Opening */
 
-const MAX_GROUPS = 65_535; // WebGPU's default limit.
-const MAX_COST = 2 ** 34; // Operations in one dispatch: a sixth of a second on a phone.
-const JOB_WORDS = 128; // Holds the largest `Job`, and is a multiple of the alignment that uniforms need.
+/** @type {WeakMap<Program, Map<Variant | undefined, Schedule>>} A stage is opened for each image, and planned once. */
+const schedules = new WeakMap();
 
 export class Session {
   /** @type {GPUBuffer[]} */
@@ -24,6 +27,8 @@ export class Session {
   #slots = [];
   /** @type {Launch[]} */
   #launches = [];
+  /** @type {Record<string, string>} The kernel in use, for each kind that has several. */
+  variants = {};
 
   /**
    * @param {string} name
@@ -41,22 +46,20 @@ export class Session {
   }
 
   /** @param {Opening} options */
-  async open({ signal, variant: forced } = {}) {
-    const { slots, shaders, dispatches } = this.program;
-    this.kernels.require(forced);
-    this.#slots = await this.allocate(slots);
-    /** @type {Map<number, number>} */
-    const variants = new Map();
-    // So each kind of kernel is timed on its costliest dispatch.
-    for (const dispatch of dispatches.toSorted((first, second) => second.cost - first.cost)) {
-      if (variants.has(dispatch.shader)) continue;
-      signal?.throwIfAborted();
-      const shader = shaders[dispatch.shader];
-      const trials = (/** @type {number[]} */ offered) =>
-        this.#prepare(offered.map((variant) => runsOf(dispatch, variant)[0]));
-      variants.set(dispatch.shader, await this.kernels.choose(shader, trials, forced));
+  async open({ signal, variant = this.kernels.forced } = {}) {
+    const { program } = this;
+    this.kernels.require(variant);
+    signal?.throwIfAborted();
+    this.#slots = await this.allocate(program.slots);
+    const known = schedules.get(program) ?? new Map();
+    /** @type {Schedule} */
+    const schedule = known.get(variant) ?? (await this.#plan(variant, signal));
+    schedules.set(program, known.set(variant, schedule));
+    this.#launches = await this.#bind(schedule);
+    for (const run of schedule.runs) {
+      const { kind, variants } = program.shaders[run.dispatch.shader];
+      if (variants.length > 1) this.variants[kind] = variants[run.variant];
     }
-    this.#launches = await this.#prepare(dispatches.flatMap((each) => runsOf(each, variants.get(each.shader) ?? 0)));
   }
 
   close() {
@@ -93,7 +96,15 @@ export class Session {
       requireInput(values?.length === sizeOf(shape), fault);
       this.gpu.device.queue.writeBuffer(this.#slots[slot], 0, new Float32Array(values));
     }
-    await this.gpu.run(this.#launches, signal);
+    await this.weights.run(this.#launches, signal);
+  }
+
+  /**
+   * The milliseconds of one run, once it is warm, on whatever the scratch memory holds.
+   * @param {AbortSignal} [signal]
+   */
+  time(signal) {
+    return timeOf(this.gpu, (repeats) => this.weights.run(Array(repeats).fill(this.#launches).flat(), signal));
   }
 
   /**
@@ -120,40 +131,25 @@ export class Session {
   }
 
   /**
-   * @param {ReturnType<typeof runsOf>} runs
-   * @returns {Promise<Launch[]>}
+   * @param {Variant} [forced]
+   * @param {AbortSignal} [signal]
    */
-  async #prepare(runs) {
-    const { device } = this.gpu;
-    const words = new Uint32Array(runs.length * JOB_WORDS);
-    for (const [index, { dispatch, first }] of runs.entries())
-      words.set(dispatch.job.with(0, first), index * JOB_WORDS);
-    const [jobs] = await this.allocate([words.byteLength], GPUBufferUsage.UNIFORM);
-    device.queue.writeBuffer(jobs, 0, words);
-    const buffers = [...this.#slots, ...this.weights.banks];
-    return Promise.all(
-      runs.map(async ({ dispatch, variant, groups, cost }, index) => {
-        const pipeline = await this.kernels.pipeline(this.program.shaders[dispatch.shader], variant);
-        const job = { buffer: jobs, offset: 4 * index * JOB_WORDS, size: 4 * JOB_WORDS };
-        const resources = [job, ...dispatch.bindings.map((number) => ({ buffer: buffers[number] }))];
-        const entries = resources.map((resource, binding) => ({ binding, resource }));
-        const bindings = device.createBindGroup({ layout: pipeline.getBindGroupLayout(0), entries });
-        return { pipeline, bindings, groups, cost };
-      }),
-    );
+  async #plan(forced, signal) {
+    const { kernels, program } = this;
+    /** @type {Workplace} */
+    const workplace = {
+      slots: this.#slots,
+      bind: (steps) => this.#bind(new Schedule(steps)),
+      bring: (dispatch) => this.weights.bring(dispatch, signal),
+      signal,
+    };
+    const choices = await (forced ? kernels.force(program.shaders, forced) : kernels.tuner.choose(program, workplace));
+    return new Schedule(program.dispatches.map((dispatch) => ({ dispatch, ...choices[dispatch.shader] })));
   }
-}
 
-/**
- * A dispatch that is too wide or too long, as several runs of its workgroups.
- * @param {Dispatch} dispatch
- * @param {number} variant
- */
-function runsOf(dispatch, variant) {
-  const total = dispatch.groups[variant];
-  const length = Math.ceil(total / Math.ceil(Math.max(total / MAX_GROUPS, dispatch.cost / MAX_COST)));
-  return Array.from({ length: Math.ceil(total / length) }, (_, index) => {
-    const groups = Math.min(length, total - index * length);
-    return { dispatch, variant, first: index * length, groups, cost: (dispatch.cost * groups) / total };
-  });
+  /** @param {Schedule} schedule */
+  async #bind(schedule) {
+    const [uniform] = await this.allocate([schedule.jobs.byteLength], GPUBufferUsage.UNIFORM);
+    return this.gpu.attempt(() => schedule.bind(this.gpu.device, uniform, [...this.#slots, ...this.weights.banks]));
+  }
 }
