@@ -116,7 +116,6 @@ class SiteBuilder:
     @jobs.stage("Exporting the image encoder")
     def _image_encoder(self, decoded: dict[Size, CompiledStage]) -> dict[Size, CompiledStage]:
         """It is checked on the decoder's results, which look like images and are in the export already."""
-        release_memory()
         encoder = self.family.autoencoder.load_encoder(Placement(self.device, torch.float32))
         written = self._by_size(lambda size: capture.image_encoder_stage(encoder, decoded[size].outputs["pixels"]))
         self.writer.networks["image_encoder"]["lazy"] = True

@@ -15,6 +15,7 @@ from latentsmith.exporters.common.capture import Stage, Tensors, latent_shape
 from latentsmith.exporters.webgpu.shards import write_shards
 from latentsmith.families.base import Family
 from latentsmith.files.tensor_files import tensor_bytes
+from latentsmith.quiet import quietly
 
 MAX_STEPS = 100
 DISTILLED_STEPS = 50  # The default of diffusers' LCMScheduler.
@@ -26,6 +27,7 @@ COLUMNS = (
 )
 
 
+@quietly()  # Each of the hundreds of schedules would otherwise turn logging off and on, which is most of its time.
 def write_schedules(folder: Path, family: Family, size: tuple[int, int]) -> dict[str, Any]:
     """For each sampler, the rows for 1 step, then those for 2, and so on for as many as it can take."""
     _, _, height, width = latent_shape(family, size)

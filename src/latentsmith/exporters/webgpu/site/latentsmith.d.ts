@@ -210,6 +210,8 @@ export interface Model {
   decoder(latents: Float32Array, options?: StageOptions): Promise<Float32Array>;
   /** Runs and times each stage, and compares it with the results that PyTorch gave. */
   test(options?: TestOptions): Promise<Check[]>;
+  /** Which kernels this device uses. */
+  tuning(): Tuning;
   /** Gives the GPU's memory back. The model cannot be used afterwards. */
   dispose(): void;
 }

@@ -40,6 +40,7 @@ export const load = async (url = "./", options = {}) => {
       return (await pipeline.run(pipeline.size(size).decoder, { latents }, signal)).pixels;
     },
     test: (settings = {}) => checkAll(pipeline, settings),
+    tuning: () => pipeline.kernels.report(),
     dispose: () => pipeline.gpu.dispose(),
   };
 };
