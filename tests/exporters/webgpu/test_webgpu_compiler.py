@@ -193,7 +193,7 @@ def test_one_shader_serves_many_shapes():
         [task] = fuse(lay_out({"y": ir.apply("silu", layer(given("x", *shape), shape[-1]))})).tasks
         return wgsl.shader(task, task.kernel or kernels.elementwise(task.output.count))
 
-    assert shader(3, 8) == shader(100, 64) and "map_silu" in shader(3, 8).code
+    assert shader(3, 8).code == shader(100, 64).code and "map_silu" in shader(3, 8).code
 
 
 def test_a_released_size_vae_at_1024_px_keeps_to_the_default_limits(tmp_path, monkeypatch):

@@ -13,12 +13,14 @@ from latentsmith.exporters.webgpu.compiler.ir import Graph, Node
 
 
 def negative(name: str) -> str:
-    """The port that is to the negative prompt what `name` is to the prompt. runtime/guidance.js has the same rule."""
+    """The port that is to the negative prompt what `name` is to the prompt. runtime/denoise.js has the same rule."""
     return f"negative {name}"
 
 
 def pair(graph: Graph, names: Collection[str]) -> Graph:
     """Each input in `names`, and every output, is joined by its `negative`. The other inputs serve both passes."""
+    if not names:
+        return graph
     paired: set[Node] = set()
 
     def rule(node: Node) -> Node:

@@ -7,6 +7,7 @@
 /** @import { Inputs, Session } from "./session.js" */
 /** @import { Size, Stage } from "./types.js" */
 
+import { hasCode } from "./errors.js";
 import { toImage } from "./pictures.js";
 
 /**
@@ -20,26 +21,70 @@ import { toImage } from "./pictures.js";
  * @property {Noise} noise For the samplers that add some between steps.
  */
 
+/** The name of a pair's input or output for the negative prompt. */
+const negative = (/** @type {string} */ name) => `negative ${name}`;
+
 /**
+ * Both passes of guidance are one batch, unless the export has no program for that or there is no room for it.
  * @param {Pipeline} pipeline
  * @param {Plan} plan
  * @param {GenerateOptions} options
  */
-export const denoise = (pipeline, plan, { signal, onStep }) =>
-  pipeline.within(plan.denoiser, { signal }, (denoiser) =>
-    pipeline.within(plan.size.sampler, { signal }, (sampler) => takeSteps(denoiser, sampler, plan, { signal, onStep })),
-  );
+export async function denoise(pipeline, plan, { signal, onStep }) {
+  let hasBegun = false; // The steps use up the noise, so they are not begun twice.
+  const through = (/** @type {Stage} */ stage) =>
+    pipeline.within(stage, { signal }, (denoiser) =>
+      pipeline.within(plan.size.sampler, { signal }, async (sampler) => {
+        const predict = await predictor(denoiser, plan, signal);
+        const state = await sampler.allocate(Array(4).fill(plan.start.byteLength));
+        hasBegun = true;
+        return takeSteps(predict, sampler, state, plan, { signal, onStep });
+      }),
+    );
+  const { pair } = plan.denoiser;
+  if (pair && plan.sides.length === 2 && !pipeline.isLowMemory) {
+    try {
+      return await through(pair);
+    } catch (error) {
+      if (hasBegun || !hasCode(error, "out-of-memory")) throw error;
+    }
+  }
+  return through(plan.denoiser);
+}
 
 /**
- * @param {Session} denoiser
+ * A function from the latents and the time to each side's prediction.
+ * @param {Session} denoiser For one side at a time, or for a pair.
+ * @param {Plan} plan
+ * @param {AbortSignal} [signal]
+ */
+async function predictor(denoiser, { sides, start }, signal) {
+  const predictions = await denoiser.allocate(sides.map(() => start.byteLength));
+  /** @type {Inputs[]} */
+  const conditionings = [];
+  for (const { tensors, settings } of sides) conditionings.push({ ...settings, ...(await upload(denoiser, tensors)) });
+  const [wanted, contrary = {}] = conditionings;
+  const both = { ...wanted, ...Object.fromEntries(Object.entries(contrary).map(([name, x]) => [negative(name), x])) };
+  const isPair = negative("prediction") in denoiser.program.outputs;
+  return async (/** @type {Inputs} */ shared) => {
+    for (const [side, conditioning] of (isPair ? [both] : conditionings).entries()) {
+      await denoiser.run({ ...conditioning, ...shared }, signal);
+      denoiser.keep("prediction", predictions[side]);
+    }
+    if (isPair) denoiser.keep(negative("prediction"), predictions[1]);
+    return predictions;
+  };
+}
+
+/**
+ * @param {(shared: Inputs) => Promise<GPUBuffer[]>} predict
  * @param {Session} sampler
+ * @param {GPUBuffer[]} state Four of the latents' size.
  * @param {Plan} plan
  * @param {Pick<GenerateOptions, "signal" | "onStep">} options
  */
-async function takeSteps(denoiser, sampler, { size, sides, rows, guidance, start, noise }, { signal, onStep }) {
-  const [latents, scaled, previous, silence, ...predictions] = await sampler.allocate(
-    Array(4 + sides.length).fill(start.byteLength),
-  );
+async function takeSteps(predict, sampler, state, { size, rows, guidance, start, noise }, { signal, onStep }) {
+  const [latents, scaled, previous, silence] = state;
   const { queue } = sampler.gpu.device;
   queue.writeBuffer(latents, 0, start);
   queue.writeBuffer(
@@ -47,15 +92,8 @@ async function takeSteps(denoiser, sampler, { size, sides, rows, guidance, start
     0,
     start.map((value) => value * rows[0].inputScale),
   );
-  const conditionings = [];
-  for (const { tensors, settings } of sides) conditionings.push({ ...settings, ...(await upload(denoiser, tensors)) });
-
   for (const [step, row] of rows.entries()) {
-    for (const [side, conditioning] of conditionings.entries()) {
-      await denoiser.run({ ...conditioning, latents: scaled, time: row.time }, signal);
-      denoiser.keep("prediction", predictions[side]);
-    }
-    const [prediction, contrary = prediction] = predictions;
+    const [prediction, contrary = prediction] = await predict({ latents: scaled, time: row.time });
     const fresh = row.ofNoise ? noise.normal(start.length) : silence;
     const inputs = { row: Object.values(row), guidance, latents, prediction, contrary, previous, noise: fresh };
     await sampler.run(inputs, signal);
