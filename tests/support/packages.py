@@ -104,6 +104,9 @@ def pretend_to_be_a_mac(patch):
             state.loaded.append((Path(path).name, compute_units.name))
             self.program = read_package(Path(path))
 
+        def get_compiled_path(self):
+            return "compiled.mlmodelc"
+
         def predict(self, arrays):
             inputs = {name: torch.from_numpy(array) for name, array in arrays.items()}
             assert {n: (v.shape, v.dtype) for n, v in inputs.items()} == {
@@ -111,10 +114,28 @@ def pretend_to_be_a_mac(patch):
             }
             return {n: v.numpy() * (state.fault != "results") for n, v in Evaluator(self.program)(inputs).items()}
 
+    def plan(path, compute_units):
+        """A constant, which has no cost, and three quarters of the work on the Neural Engine."""
+        assert path.endswith(".mlmodelc") and compute_units.name == "CPU_AND_NE"
+        if state.fault == "plan":
+            raise RuntimeError("MLComputePlan is only available on macOS >= 14.4")
+        devices, plans = coremltools().models.compute_device, coremltools().models.compute_plan
+        kinds = {None: None, 0.75: devices.MLNeuralEngineComputeDevice, 0.25: devices.MLCPUComputeDevice}
+        main = plans.MLModelStructureProgramFunction([], plans.MLModelStructureProgramBlock([], list(kinds), []))
+        return SimpleNamespace(
+            model_structure=plans.MLModelStructure(None, plans.MLModelStructureProgram({"main": main}), None),
+            get_estimated_cost_for_mlprogram_operation=lambda op: op and plans.MLComputePlanCost(op),
+            get_compute_device_usage_for_mlprogram_operation=lambda op: (
+                op and plans.MLComputePlanDeviceUsage(object.__new__(kinds[op]), [])
+            ),
+        )
+
     for module, name in ((runner, "has_core_ml"), (verification, "has_core_ml"), (resources, "is_recent_mac")):
         patch.setattr(module, name, lambda: True)
     patch.setattr(resources, "subprocess", SimpleNamespace(run=xcrun, CompletedProcess=subprocess.CompletedProcess))
-    patch.setattr(coremltools().models, "CompiledMLModel", Model)
+    for kind in ("CompiledMLModel", "MLModel"):
+        patch.setattr(coremltools().models, kind, Model)
+    patch.setattr(coremltools().models.compute_plan.MLComputePlan, "load_from_path", plan)
     return state
 
 

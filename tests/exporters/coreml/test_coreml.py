@@ -65,13 +65,14 @@ def pipelines(models, loras):
 def exports(models, loras, tmp_path_factory):
     """Each has two LoRAs, a size that is not square and, if it can, ControlNet inputs.
 
-    The default form is a whole export. The others are the denoiser alone, in chunks.
+    The Neural Engine's form is a whole export. The others are the denoiser alone, in chunks.
     """
 
     @cache
     def export(name, form):
         out = tmp_path_factory.mktemp("export") / "My Model"
-        options = {} if form == "split-einsum" else {"attention": form, "components": "denoiser", "chunks": True}
+        denoiser = {"attention": form, "components": "denoiser", "chunks": True}
+        options = {"device": "ane"} if form == "split-einsum" else denoiser
         options |= {"controlnet_inputs": name != "klein", "no_verify": form != "split-einsum"}
         return out, latentsmith.export(models(name), to="coreml", out=out, lora=loras(name), **SIZE, **options)
 
@@ -208,6 +209,19 @@ def test_each_attention_form_has_its_layout(exports, name, form):
     assert max(queries) == most if form == "split-einsum" else max(queries) == 512 and most - 512 in queries
     if name == "sdxl":  # Nothing is transposed but the keys of each attention layer.
         assert [list(op.perm.val) for op in ops if op.op_type == "transpose"] == [[0, 3, 2, 1]] * 20
+
+
+def test_kleins_form_for_the_neural_engine_has_no_float32_or_rank_5_in_its_blocks(exports):
+    """As coremltools reads the packages. Only the sinusoid of the time is float32, before the first block."""
+    for form in ("split-einsum", "original"):
+        out, summary = exports("klein", form)
+        for package in (each for each in summary["packages"] if "vae" not in each["component"]):
+            outputs = {name for name, *_ in signature(out / package["path"])[1]}
+            results = [op.outputs[0] for op in packages.operations(out / package["path"]) if op.name not in outputs]
+            wide = [var for var in results if var.dtype == packages.coremltools().converters.mil.mil.types.fp32]
+            counts = [package[f"{kind}operations"] for kind in ("", "float32_", "rank_5_")]
+            assert counts == [len(results), len(wide), 0] and max(var.rank for var in results) == 4
+            assert any(var.rank > 2 for var in wide) == (form == "original")
 
 
 def test_chunks_hold_half_the_weights_each_and_feed_one_another_by_name(exports):

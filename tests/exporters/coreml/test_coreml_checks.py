@@ -68,7 +68,8 @@ REFUSED = [
     ("sd15", ["--layout", "comfy", "--chunks"], "loads no chunks"),
     ("sd15", ["--layout", "comfy", "--compile"], "only --layout apple is compiled"),
     ("sd15", ["--dtype", "bfloat16"], "takes float16, float32"),
-    ("sd15", ["--device", "cuda"], "can only be cpu"),
+    ("sd15", ["--device", "cuda"], "takes gpu, ane (the Neural Engine) or cpu, not cuda"),
+    ("sd15", ["--device", "ane", "--dtype", "float32"], "takes no float32"),
     ("sd15", ["--controlnet", "."], "is not one"),
     ("klein", ["--controlnet-inputs"], "are for UNets"),
     ("flux1-schnell", [], "cannot be exported to Core ML"),
@@ -215,12 +216,15 @@ def test_a_planted_fault_fails_the_check_and_leaves_nothing(export, tmp_path, mo
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.skipif(runner.has_core_ml(), reason="Core ML does not say where it overflows")
 def test_an_overflow_is_named_and_float32_mends_it(export, minimal, tmp_path):
     model = stock.copy(minimal, tmp_path / "model")
     stock.edit_weights(model / "vae", lambda w: w | {"decoder.conv_in.weight": w["decoder.conv_in.weight"] * 1e5})
-    with pytest.raises(LatentsmithError, match=r"overflows, first in conv_\w+ \(decoder_conv_in_.*--dtype float32"):
+    with pytest.raises(LatentsmithError, match=r"overflows float16 in decoder\.conv_in, which .*--dtype float32"):
         export(model, components="vae_decoder")
+    export(model, components="vae_decoder", no_verify=True)
+    if not runner.has_core_ml():  # Core ML does not say where it overflows.
+        with pytest.raises(LatentsmithError, match=r"overflows, first in conv_\w+ \(decoder_conv_in_"):
+            latentsmith.verify(tmp_path / "out")
     assert export(model, components="vae_decoder", dtype="float32")["verified"]
     assert packages.signature(find(tmp_path / "out", "vae_decoder"))[0][0][1] == torch.float16
     stock.edit_weights(model / "vae", lambda w: w | {"decoder.conv_in.weight": w["decoder.conv_in.weight"] * 1e3})

@@ -2,6 +2,7 @@
 
 import math
 import random
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +27,7 @@ from latentsmith.exporters.coreml.mil.program import MilBuilder, Var, Weight
 from latentsmith.exporters.coreml.mil.quiet_coremltools import coremltools
 from latentsmith.exporters.coreml.mil.reader import read_package
 from latentsmith.exporters.coreml.palettes import BITS, as_stored, palettize
+from latentsmith.exporters.coreml.ranges import RangeEvaluator
 
 ct = coremltools()
 
@@ -34,9 +36,9 @@ def randn(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-def translated(module, call, inputs, form="original"):
+def translated(module, call, inputs, form="original", **options):
     weights = {name: Weight(name, tuple(p.shape), p.dtype, p.detach) for name, p in module.named_parameters()}
-    return lower(capture(Stage("network", module.eval(), call, inputs), functional=False), weights, form)
+    return lower(capture(Stage("network", module.eval(), call, inputs), functional=False), weights, form, **options)
 
 
 def saved(program, path, bits=None):
@@ -90,10 +92,47 @@ def test_scores_that_overflow_before_they_are_scaled_do_not():
 def test_norms_take_values_whose_squares_overflow():
     norms, inputs = nn.ModuleList([nn.GroupNorm(2, 4), nn.RMSNorm(6, 1e-6)]), {"x": (randn(1, 4, 6, 6) * 5000).half()}
     expected = [norm(inputs["x"].float()).detach() for norm in norms]
-    program = translated(norms.half(), lambda m, x: {"a": m[0](x["x"]), "b": m[1](x["x"])}, inputs)
-    assert all(
-        packages.decibels(*pair) > 60 for pair in zip(Evaluator(program)(inputs).values(), expected, strict=True)
+    program = partial(translated, norms.half(), lambda m, x: {"a": m[0](x["x"]), "b": m[1](x["x"])}, inputs)
+    (measured := RangeEvaluator(program()))(inputs)
+    for never_widens in (False, True):
+        results = Evaluator(program(never_widens=never_widens, group_scales=measured.group_scales))(inputs)
+        assert all(packages.decibels(*pair) > 60 for pair in zip(results.values(), expected, strict=True))
+
+
+def test_a_quiet_group_keeps_its_precision_beside_a_loud_one():
+    norm, inputs = (
+        nn.GroupNorm(2, 4),
+        {"x": (randn(1, 4, 6, 6) * torch.tensor([9e3, 9e3, 0.02, 0.02])[:, None, None]).half()},
     )
+    expected = norm(inputs["x"].float()).detach()
+    program = partial(translated, nn.Sequential(norm).half(), lambda m, x: {"y": m(x["x"])}, inputs)
+    (measured := RangeEvaluator(program()))(inputs)
+    assert packages.decibels(Evaluator(program(group_scales=measured.group_scales))(inputs)["y"], expected) > 60
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-4, 1e-3, 1.0, 1e4])
+def test_an_rms_norm_in_float16_keeps_its_epsilon_at_any_size(size):
+    norm, inputs = nn.RMSNorm(128, 1e-6), {"x": (randn(1, 5, 128) * size).half()}
+    expected = norm(inputs["x"].float()).detach()
+    program = translated(norm.half(), lambda m, x: {"y": m(x["x"])}, inputs, never_widens=True)
+    assert {var.dtype for var in program.inner_results} == {torch.float16}
+    torch.testing.assert_close(Evaluator(program)(inputs)["y"], expected, rtol=3e-3, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*LeafSpec", "ignore:Function _TORCH_OPS")
+def test_a_group_norm_has_the_operations_that_coremltools_gives_it(tmp_path):
+    norm, x = nn.GroupNorm(2, 6).eval(), randn(2, 6, 4, 5)
+    nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
+    exported = torch.export.export(norm, (x,)).run_decompositions({})
+    theirs = ct.convert(exported, convert_to="milinternal", pass_pipeline=ct.PassPipeline.CLEANUP).functions["main"]
+    ours = packages.operations(
+        saved(translated(norm, lambda m, x: {"y": m(x["x"])}, {"x": x}), tmp_path / "a.mlpackage")
+    )
+    listed = [
+        sorted((op.op_type, op.outputs[0].shape) for op in each if op.op_type not in ("const", "identity"))
+        for each in (ours, theirs.operations)
+    ]
+    assert listed[0] == listed[1] and len(listed[0]) == 11
 
 
 def test_an_overflow_is_named_where_it_begins_even_if_it_is_hidden_later():
@@ -128,6 +167,7 @@ def test_released_text_encoders_have_features_that_the_tiny_ones_lack(tmp_path, 
     example = {"ids": torch.ones(1, 6), "mask": torch.ones(1, 6)}
     inputs = {"ids": torch.tensor([[1.0, 40, 9, 7, 7, 7]]), "mask": torch.tensor([[1.0, 1, 1, 1, 0, 0]])}
     path = saved(translated(network, call, example), tmp_path / "a.mlpackage")
+    assert max(op.outputs[0].rank for op in packages.operations(path)) == 4
     torch.testing.assert_close(Evaluator(read_package(path))(inputs), call(network, inputs), atol=1e-4, rtol=0)
     assert ("identity", "mask_unused") in [(op.op_type, op.name) for op in packages.operations(path)] or kind == "qwen"
 
@@ -136,8 +176,10 @@ X, IMAGE, ROWS = randn(2, 3, 4), randn(1, 4, 5, 6, seed=1), np.array([[2, 0]], n
 NO_MASKS = dict.fromkeys(("begin_mask", "end_mask", "squeeze_mask"), (False,) * 3)
 CONVOLUTION = {"x": IMAGE, "weight": randn(6, 2, 3, 3), "bias": randn(6), "groups": 2, "dilations": [1, 1]}
 CASES = [
-    *((kind, {"x": X}) for kind in ("sin", "cos", "sigmoid", "tanh", "relu", "identity")),
-    *((kind, {"x": X.abs(), "y": randn(3, 1)}) for kind in ("add", "sub", "mul", "real_div", "pow")),
+    *((kind, {"x": X}) for kind in ("sin", "cos", "sigmoid", "tanh", "relu", "abs", "square", "identity")),
+    ("sqrt", {"x": X.abs()}),
+    ("reduce_max", {"x": X, "axes": [1], "keep_dims": True}),
+    *((kind, {"x": X.abs(), "y": randn(3, 1)}) for kind in ("add", "sub", "mul", "real_div", "pow", "maximum")),
     ("equal", {"x": X.round(), "y": 1.0}),
     ("logical_and", {"x": X > 0, "y": randn(3, 1) > -1}),
     ("cast", {"x": X, "dtype": "fp32"}),

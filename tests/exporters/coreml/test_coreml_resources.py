@@ -58,14 +58,33 @@ def test_on_a_mac_it_builds_swifts_folder_and_runs_it(mac, minimal, tmp_path):
     summary = latentsmith.export(minimal, to="coreml", out=out, compile=True, **options)
     assert summary["verified"] and summary["engine"] == "coreml"
     names = ["TextEncoder.mlmodelc", "ControlledUnetChunk1.mlmodelc", "ControlledUnetChunk2.mlmodelc"]
-    assert {path.name for path in (out / "Resources").iterdir()} == {*names, "vocab.json", "merges.txt"}
-    is_split = [
-        any(op.kind == "einsum" for op in packages.read_package(out / "Resources" / n).operations) for n in names
-    ]
-    assert mac.loaded == [
-        (n, "CPU_AND_NE" if split else "CPU_AND_GPU") for n, split in zip(names, is_split, strict=True)
-    ]
-    assert not is_split[0] and any(is_split)
+    assert {path.name for path in (out / "Resources").iterdir()} == {
+        *names,
+        "ControlledUnet.mlmodelc",
+        "vocab.json",
+        "merges.txt",
+    }
+    assert mac.loaded == [(name, "CPU_AND_NE") for name in names]  # Swift gives every network the same units.
+    assert [stage["ane_share"] for stage in summary["stages"]] == [0.75, 0.75]
+    [for_mochi] = (out / "Resources/ControlledUnet.mlmodelc").iterdir()
+    assert for_mochi.read_bytes() == (out / "Resources" / names[1] / "metadata.json").read_bytes()
+    mac.fault = "plan"
+    assert [stage["ane_share"] for stage in latentsmith.compile(out)["stages"]] == [None, None]
+
+
+@pytest.mark.parametrize(("device", "units"), [("gpu", "CPU_AND_GPU"), ("cpu", "CPU_ONLY")])
+def test_on_a_mac_the_check_runs_on_the_chosen_device(mac, minimal, tmp_path, device, units):
+    summary = latentsmith.export(minimal, to="coreml", out=tmp_path / "out", components="text_encoder", device=device)
+    [stage] = summary["stages"]
+    assert [each for _, each in mac.loaded] == [units] == [summary["compute_units"]]
+    assert (stage["device"], stage["ane_share"]) == (device, None)
+
+
+def test_sdxls_vae_is_checked_on_the_gpu_as_swift_runs_it(mac, models, tmp_path, cli):
+    flags = ["--components", "text_encoder_2,vae_decoder", "--device", "ane", "--size", 64]
+    done = cli("export", models("sdxl"), "--to", "coreml", "--out", tmp_path / "out", *flags)
+    assert [units for _, units in mac.loaded] == ["CPU_AND_NE", "CPU_AND_GPU"]
+    assert "text_encoder_2 on the Neural Engine, which does 75% of its work, matches" in done.err
 
 
 COMPILER_FAULTS = {

@@ -42,6 +42,14 @@ def operator_name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
 
 
+def module_of(node: fx.Node) -> tuple[str, str]:
+    """The path and the class of the innermost module that it is in. The top one has no path."""
+    path, kind = list((node.meta.get("nn_module_stack") or {"": ("", "")}).values())[-1]
+    return path.removeprefix("module").removeprefix(".").removeprefix("network").removeprefix("."), kind.rpartition(
+        "."
+    )[2]
+
+
 def resized(shape: Sequence[int], axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis:][1:])
 
@@ -119,7 +127,6 @@ def _apply_rule(node: fx.Node, rules: Mapping[str, Rule], site: Callable[..., Si
         arguments = (*node.args, *(node.kwargs.get(each.name, each.default_value) for each in others))
         return rules[name](site(node, tuple(first.shape), first.dtype), *fx.map_arg(arguments, read))
     except UnsupportedError as error:
-        path, kind = list((node.meta.get("nn_module_stack") or {"": ("", "")}).values())[-1]
-        path = path.removeprefix("module").removeprefix(".").removeprefix("network.")
-        module = f"{path} ({kind.rpartition('.')[2]})" if path else "the network's top module"
+        path, kind = module_of(node)
+        module = f"{path} ({kind})" if path else "the network's top module"
         raise UnsupportedError(f"the operator {node.target} {error}".rstrip() + f", which {module} uses") from None

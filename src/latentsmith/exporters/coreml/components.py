@@ -5,8 +5,8 @@ from typing import Any
 
 from latentsmith.errors import LatentsmithError
 from latentsmith.exporters.coreml.naming import model_id
-from latentsmith.exporters.coreml.options import CoreMLOptions, check_choice, is_unet
-from latentsmith.exporters.coreml.parts import ControlNetPart, CoreMLPart, is_refiner, own_parts, residual_shapes
+from latentsmith.exporters.coreml.options import CoreMLOptions, check_choice, is_refiner, is_unet
+from latentsmith.exporters.coreml.parts import ControlNetPart, CoreMLPart, own_parts, residual_shapes
 from latentsmith.families.base import Family
 from latentsmith.models.controlnet import open_controlnet
 

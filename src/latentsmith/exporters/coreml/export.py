@@ -8,6 +8,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from latentsmith.compute.devices import DTYPES, explain_out_of_memory
 from latentsmith.errors import LatentsmithError, some
 from latentsmith.events.jobs import note
@@ -22,14 +24,18 @@ from latentsmith.exporters.coreml.components import choose_parts
 from latentsmith.exporters.coreml.contents import EXPORT_FOLDER, find_damage
 from latentsmith.exporters.coreml.manifest import CoreMLManifest, has_manifest, is_export, read_manifest
 from latentsmith.exporters.coreml.mil.quiet_coremltools import coremltools
-from latentsmith.exporters.coreml.options import CoreMLOptions, resolve_options
+from latentsmith.exporters.coreml.mil.reader import read_package
+from latentsmith.exporters.coreml.options import CoreMLOptions, resolve_options, takes_sizes
 from latentsmith.exporters.coreml.packager import Packager
-from latentsmith.exporters.coreml.parts import ControlNetPart, CoreMLPart, UNetPart, takes_sizes
+from latentsmith.exporters.coreml.parts import ControlNetPart, CoreMLPart, EncoderPart, UNetPart
 from latentsmith.exporters.coreml.pipeline import sample_packages
 from latentsmith.exporters.coreml.resources import check_compiler, compile_and_check
-from latentsmith.exporters.coreml.runner import check_device, engine
+from latentsmith.exporters.coreml.runner import engine
+from latentsmith.exporters.coreml.units import UNITS, WORDS, device_of_form
 from latentsmith.exporters.settings import CoreMLSettings
 from latentsmith.models.writer import documents, networks
+
+PROGRAMS_VERSION = 2  # Raised when the same options give other operations, so that an older export is not reused.
 
 
 class CoreMLTarget(Target[CoreMLSettings]):
@@ -48,13 +54,13 @@ class CoreMLTarget(Target[CoreMLSettings]):
                 f"--out names the folder that will hold the packages, not a package. Try {out.stem}."
             )
         family, options = source.family, resolve_options(source.family, settings)
-        check_device(settings.device)
         if settings.compile:
             check_compiler(out, options.layout)
         parts, with_tokenizer = choose_parts(family, options, settings.components, settings.controlnet)
         if not has_manifest(out):  # One that is may be reused as it stands, whatever has been put beside it.
             check_destination(out, source, 0, EXPORT_FOLDER)
         _point_out_mismatches(parts, options)
+        _point_out_device(options, settings)
 
         texts = documents(family, networks(family), None, with_fallback=True) if with_tokenizer else {}
         recipe, verify = _recipe(source, parts, options, texts), not settings.no_verify
@@ -76,11 +82,21 @@ class CoreMLTarget(Target[CoreMLSettings]):
         is_rounded = options.bits == 16 and not options.target_psnr  # A palette's error is told for each stage.
         advice, folders = "Use --dtype float32, or raise the LoRA's strength.", {part.files.folder for part in parts}
         survival = report_survival(source, DTYPES[options.dtype], advice, folders) if is_rounded else {}
-        return _summary(out, earlier or manifest) | survival | {"reused": bool(earlier)} | verdict.model_dump()
+        units = {"compute_units": UNITS[settings.device or device_of_form(options.attention)]}
+        return _summary(out, earlier or manifest) | units | survival | {"reused": bool(earlier)} | verdict.model_dump()
 
     recognises = staticmethod(is_export)
     verify = staticmethod(verification.verify_coreml)
     sample = staticmethod(sample_packages)
+
+
+def _point_out_device(options: CoreMLOptions, settings: CoreMLSettings) -> None:
+    own = device_of_form(options.attention)
+    other = "gpu" if own == "ane" else "ane"
+    if settings.device == other:
+        note(f"Mochi Diffusion, `verify` and `sample` choose {WORDS[own]} for {options.attention} attention.")
+    elif not (settings.attention or settings.device == own or options.dtype == "float32"):
+        note(f"Using {options.attention} attention, for {WORDS[own]}. For {WORDS[other]}, give --device {other}.")
 
 
 def _point_out_mismatches(parts: Sequence[CoreMLPart], options: CoreMLOptions) -> None:
@@ -107,6 +123,8 @@ def _point_out_mismatches(parts: Sequence[CoreMLPart], options: CoreMLOptions) -
         if options.controlnet_inputs:
             never = f", and it has none for {family.name}" if takes_sizes(family) else ""
             note(f"Swift loads this UNet only when a ControlNet is chosen{never}.")
+            if not any(isinstance(part, EncoderPart) for part in parts):
+                note("Mochi Diffusion offers ControlNets only to a model with a vae_encoder. Add that to --components.")
 
 
 def _refuse_to_drop(out: Path, parts: Sequence[CoreMLPart]) -> None:
@@ -119,6 +137,7 @@ def _refuse_to_drop(out: Path, parts: Sequence[CoreMLPart]) -> None:
 
 def _recipe(source: Source, parts: Sequence[CoreMLPart], options: CoreMLOptions, texts: Mapping[str, bytes]) -> str:
     facts = {
+        "programs": PROGRAMS_VERSION,
         "source": source.description,
         "options": asdict(options),
         "parts": {naming.package_names(source, part, None)[0]: part.files.identity() for part in parts},
@@ -155,11 +174,22 @@ def _finish(folder: Path, manifest: CoreMLManifest, settings: CoreMLSettings) ->
         return compile_and_check(folder, manifest, not settings.no_verify, settings.device)
     if settings.no_verify:
         return verification.skipped(manifest)
-    if not manifest.verdict or getattr(manifest.verdict, "engine", None) != engine().name:
+    ran = [getattr(manifest.verdict, key, None) for key in ("engine", "device")]
+    if not manifest.verdict or ran != [engine().name, settings.device]:
         manifest.verdict = verification.check_packages(folder, manifest, settings.device)
         manifest.verdict.require_no_faults()
         manifest.write(folder)
     return manifest.verdict
+
+
+def _count_operations(package: Path) -> dict[str, int]:
+    """The Neural Engine takes no float32, and few operations of rank 5."""
+    results = read_package(package).inner_results
+    return {
+        "operations": len(results),
+        "float32_operations": sum(var.dtype == torch.float32 for var in results),
+        "rank_5_operations": sum(len(var.shape) >= 5 for var in results),
+    }
 
 
 def _summary(out: Path, manifest: CoreMLManifest) -> dict[str, Any]:
@@ -170,6 +200,7 @@ def _summary(out: Path, manifest: CoreMLManifest) -> dict[str, Any]:
             "size": model.size and list(model.size),
             "bits_per_weight": model.bits_per_weight,
         }
+        | _count_operations(out / path)
         for model in manifest.models
         for path in manifest.paths_of(model)
     ]

@@ -5,8 +5,8 @@ from pathlib import Path, PurePath
 
 from latentsmith.exporters.common.source import Source
 from latentsmith.exporters.coreml.manifest import Size
-from latentsmith.exporters.coreml.options import CoreMLOptions, is_unet
-from latentsmith.exporters.coreml.parts import ControlNetPart, CoreMLPart, is_refiner
+from latentsmith.exporters.coreml.options import CoreMLOptions, is_refiner, is_unet
+from latentsmith.exporters.coreml.parts import ControlNetPart, CoreMLPart
 from latentsmith.files.paths import is_url
 from latentsmith.weights.repository import Repository
 from latentsmith.weights.single_file import Documents, SingleFile

@@ -10,6 +10,7 @@ from latentsmith.errors import LatentsmithError, did_you_mean
 from latentsmith.exporters.common.sizes import distinct_sizes
 from latentsmith.exporters.coreml.manifest import Size
 from latentsmith.exporters.coreml.palettes import BITS
+from latentsmith.exporters.coreml.units import check_device, unet_suits_ane
 from latentsmith.exporters.settings import AttentionForm, CoreMLSettings, Layout
 from latentsmith.families.base import Family
 from latentsmith.families.unet import UNetFamily
@@ -36,12 +37,15 @@ class CoreMLOptions:
 
 def resolve_options(family: Family, settings: CoreMLSettings) -> CoreMLOptions:
     _check_family(family)
-    attention, layout = settings.attention or "split-einsum", settings.layout or "apple"
-    dtype = settings.dtype or "float16"
+    check_device(settings.device)
+    layout, dtype = settings.layout or "apple", settings.dtype or "float16"
     bits, batch = 16 if settings.bits is None else settings.bits, settings.batch_size
     if batch is None:  # Apple's pipelines run both prompts together. ComfyUI-CoreMLSuite splits any batch to fit.
         batch = 2 if is_unet(family) and layout == "apple" else 1
     sizes = _checked_sizes(family, settings.size)
+    attention = settings.attention or ("split-einsum" if _is_for_ane(family, settings, sizes) else "original")
+    if settings.device == "ane" and dtype == "float32":
+        raise LatentsmithError("The Neural Engine takes no float32. Leave out --dtype, or use --device gpu.")
     check_choice("--attention", attention, get_args(AttentionForm))
     check_choice("--dtype", dtype, ("float16", "float32"))
     check_choice("--bits", bits, (*BITS, 16))
@@ -55,6 +59,14 @@ def resolve_options(family: Family, settings: CoreMLSettings) -> CoreMLOptions:
     return CoreMLOptions(sizes, batch, attention, layout, bits, psnr, chunks, settings.controlnet_inputs, dtype)
 
 
+def _is_for_ane(family: Family, settings: CoreMLSettings, sizes: Sequence[Size]) -> bool:
+    if settings.device in ("gpu", "ane"):
+        return settings.device == "ane"
+    has_palettes = settings.bits not in (None, 16) or settings.target_psnr is not None
+    suits = is_unet(family) and unet_suits_ane(sizes, takes_sizes(family), has_palettes)
+    return (suits or settings.chunks) and settings.dtype != "float32"
+
+
 def check_choice(flag: str, value: object, known: Collection[Any]) -> None:
     if value not in known:
         names = list(map(str, known))
@@ -65,6 +77,18 @@ def check_choice(flag: str, value: object, known: Collection[Any]) -> None:
 
 def is_unet(family: Family) -> bool:
     return isinstance(family, UNetFamily)
+
+
+def takes_sizes(family: Family) -> bool:
+    return bool(_time_ids(family))
+
+
+def is_refiner(family: Family) -> bool:
+    return _time_ids(family) == 5  # An aesthetic score takes the place of the target's size.
+
+
+def _time_ids(family: Family) -> int:
+    return len(family.settings_conditioning((1, 1), 1.0, is_negative=False).get("time_ids", ()))
 
 
 def _check_family(family: Family) -> None:

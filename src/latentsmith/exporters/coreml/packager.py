@@ -1,6 +1,7 @@
 """Writing the packages of an export, one network at a time, with the results that they will be checked against."""
 
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
@@ -15,6 +16,7 @@ from latentsmith.errors import LatentsmithError
 from latentsmith.events.jobs import note, progress_bar, stage
 from latentsmith.exporters.common.capture import Tensors, require_finite
 from latentsmith.exporters.common.source import Source
+from latentsmith.exporters.common.verdict import failed_check
 from latentsmith.exporters.coreml import interface, naming
 from latentsmith.exporters.coreml.chunks import halves
 from latentsmith.exporters.coreml.contents import checksums
@@ -25,7 +27,8 @@ from latentsmith.exporters.coreml.mil.program import Program, Weight
 from latentsmith.exporters.coreml.options import CoreMLOptions
 from latentsmith.exporters.coreml.palettes import Bits, as_stored, palettizable, palettize, stored_bytes
 from latentsmith.exporters.coreml.parts import CoreMLPart, DecoderPart, TextPart
-from latentsmith.exporters.coreml.runner import check_memory, has_core_ml
+from latentsmith.exporters.coreml.ranges import TrialImage
+from latentsmith.exporters.coreml.runner import check_memory, has_core_ml, lack_of_memory
 from latentsmith.exporters.coreml.sensitivity import choose_bits, measure_layers
 from latentsmith.exporters.coreml.verification import PackageCheck, decibels
 from latentsmith.families.base import Family
@@ -35,6 +38,7 @@ from latentsmith.weights.loader import load_tokenizer
 CHECKS = "checks"
 QUICK_MULTIPLICATIONS = 5e9  # Results that take PyTorch so little work are kept even with --no-verify.
 SENSITIVITY_CELLS = 32  # A backward pass holds every activation, so it runs on latents no larger than this on a side.
+LOW_HEADROOM = 2  # Another prompt may well double a value.
 
 
 class Packager:
@@ -44,6 +48,7 @@ class Packager:
         self._folder, self._source, self._options, self._verify = folder, source, options, verify
         self._encoded: list[Tensors] = []  # The example prompt, from each text encoder so far.
         self._weight_files: dict[tuple[str, frozenset[str]], WeightFile] = {}  # A part's sizes share them.
+        self._trial = TrialImage(source.family)
 
     def write(self, parts: Sequence[CoreMLPart], texts: Mapping[str, bytes], recipe: str) -> CoreMLManifest:
         """`texts` are the configs and tokenizers that `sample` reads."""
@@ -91,12 +96,39 @@ class Packager:
         checks = {size: PackageCheck(inputs[size], _exact(part, inputs[size]), {}) for size in sizes if is_checked}
         if isinstance(part, TextPart) and checks:
             self._encoded.append(checks[sizes[0]].exact)
+        if checks and part.dtype == torch.float16:
+            programs, found = self._within_range(part, programs, inputs[sizes[0]])
+            checks = {size: check._replace(float16_range=found) for size, check in checks.items()}
 
         layers = palettizable(programs[sizes[0]]) if part.takes_palettes else {}
         bits: Bits = dict.fromkeys(layers, part.options.bits) if part.options.bits != 16 else {}
         if part.options.target_psnr is not None and layers:
             bits = self._tuned_bits(part, part.options.target_psnr, programs, checks)
         return [self._write_at(part, size, programs[size], bits, checks.get(size)) for size in sizes]
+
+    def _within_range(
+        self, part: CoreMLPart, programs: Mapping[Size, Program], inputs: Tensors
+    ) -> tuple[Mapping[Size, Program], dict[str, Any] | None]:
+        """The programs, with their group norms scaled if they need that, and what is left of float16's range."""
+        first = next(iter(programs.values()))
+        if lack := lack_of_memory(first, "it"):
+            note(f"The {part.name}'s float16 range is not measured. {lack}")
+            return programs, None
+        note(f"Checking the {part.name}'s float16 range")
+        measured = self._trial.measure(part, first, inputs)
+        peak, scales = measured.peak, measured.group_scales
+        if peak.headroom < LOW_HEADROOM:
+            verb = "overflows" if peak.headroom < 1 else "nearly overflows"
+            said = (
+                f"The {part.name} {verb} float16 in {peak.layer}, which reaches {peak.value:,.0f} of 65,504. "
+                "--dtype float32 has the range for it."
+            )
+            if peak.headroom < 1 and self._verify:
+                raise failed_check(said)
+            note(said)
+        if scales:
+            programs = {size: part.translate(part.inputs(size), scales) for size in programs}
+        return programs, {"headroom": math.floor(100 * peak.headroom) / 100, "layer": peak.layer}
 
     def _text(self) -> Conditioning | None:
         encoders = self._source.family.text.encoders

@@ -24,7 +24,8 @@ from latentsmith.exporters.coreml import interface
 from latentsmith.exporters.coreml.manifest import Latents, Size
 from latentsmith.exporters.coreml.mil.lowering import lower
 from latentsmith.exporters.coreml.mil.program import Program, Weight
-from latentsmith.exporters.coreml.options import CoreMLOptions, is_unet
+from latentsmith.exporters.coreml.mil.site import GroupScales
+from latentsmith.exporters.coreml.options import CoreMLOptions, is_unet, takes_sizes
 from latentsmith.families.base import Family
 from latentsmith.files.state_dict import Weights, shapes_of
 from latentsmith.weights.component import Component
@@ -86,8 +87,10 @@ class CoreMLPart(ABC):
         """The network in PyTorch, in float32."""
         return Stage(self.name, self.wrap(streamed(self.empty(), weights or self.weights)), self.call, inputs)
 
-    def translate(self, inputs: Tensors) -> Program:
-        network = self.empty()
+    def translate(self, inputs: Tensors, group_scales: GroupScales | None = None) -> Program:
+        network, never_widens = self.empty(), self.options.attention != "original" and self.dtype == torch.float16
+        if never_widens:
+            _use_torch_rms_norms(network)
         placeholders = {
             name: torch.zeros((), dtype=self.dtype).expand(p.shape) for name, p in network.named_parameters()
         }
@@ -101,9 +104,16 @@ class CoreMLPart(ABC):
         }
         form = self.options.attention if self.denoises else "original"
         try:
-            return lower(capture(stage, functional=False), weights, form)
+            return lower(capture(stage, functional=False), weights, form, never_widens, group_scales)
         except UnsupportedError as error:
             raise LatentsmithError(f"The Core ML exporter does not support {error} in {self.files}.") from error
+
+
+def _use_torch_rms_norms(network: nn.Module) -> None:
+    """transformers spells its own out, with squares that only float32 holds."""
+    for name, norm in list(network.named_modules()):
+        if eps := getattr(norm, "variance_epsilon", None):
+            network.set_submodule(name, nn.RMSNorm(norm.get_parameter("weight").shape[0], eps, device="meta"))
 
 
 def _in_dtype(network: nn.Module, tensor: torch.Tensor) -> torch.Tensor:
@@ -263,18 +273,6 @@ class EncoderPart(VaePart):
 
     def call(self, module: Any, given: Tensors) -> Tensors:
         return {"latent": module.encode(_in_dtype(module, given["x"])).latent_dist.parameters}
-
-
-def takes_sizes(family: Family) -> bool:
-    return bool(_time_ids(family))
-
-
-def _time_ids(family: Family) -> int:
-    return len(family.settings_conditioning((1, 1), 1.0, is_negative=False).get("time_ids", ()))
-
-
-def is_refiner(family: Family) -> bool:
-    return _time_ids(family) == 5  # An aesthetic score takes the place of the target's size.
 
 
 def own_parts(family: Family, options: CoreMLOptions) -> list[CoreMLPart]:

@@ -1,6 +1,7 @@
 """A whole image from the packages of an export, holding one network at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,8 +15,10 @@ from latentsmith.events.jobs import note
 from latentsmith.exporters.coreml import interface
 from latentsmith.exporters.coreml.contents import find_damage
 from latentsmith.exporters.coreml.manifest import PIPELINE, CoreMLManifest, Latents, read_manifest
+from latentsmith.exporters.coreml.mil.program import Var
 from latentsmith.exporters.coreml.mil.quiet_coremltools import coremltools
-from latentsmith.exporters.coreml.runner import Runner, check_device, engine
+from latentsmith.exporters.coreml.runner import Predict, Runner, engine
+from latentsmith.exporters.coreml.units import check_device
 from latentsmith.exporters.coreml.verification import open_runner
 from latentsmith.exporters.settings import Layout
 from latentsmith.families.base import Family
@@ -45,15 +48,18 @@ def sample_packages(folder: Path, settings: GenerationSettings) -> Image.Image:
     note(how := f"The packages are run {engine().description}.")
 
     def runner(name: str, repeated: bool = False) -> Runner:
-        return open_runner(folder / manifest.folder_of(models[name]), models[name], settings.device, repeated=repeated)
+        return open_runner(folder, manifest, models[name], settings.device, repeated=repeated)
 
     with explain_out_of_memory("sampling", "Export the model at a smaller --size."):
         encode = _text_encoder(family, [runner(encoder.files.folder) for encoder in family.text.encoders])
         texts = encode_prompts(family, request, settings, encode)
         del encode
-        denoiser = _PackageDenoiser(family, manifest.options["layout"], runner(family.denoiser_folder, repeated=True))
+        run = runner(family.denoiser_folder, repeated=True)
+        denoiser = PackageDenoiser(
+            family, manifest.options["layout"], run.inputs, partial(_finite, run, name="denoiser")
+        )
         latents = last_latents(request, generate(family, denoiser, request, *texts))
-        del denoiser
+        del denoiser, run
         inputs = {"z": interface.for_decoder(latents, normalisation)}
         image = to_image(_finite(runner("vae_decoder"), inputs, "decoder")["image"][0])
 
@@ -97,22 +103,23 @@ def _text_encoder(family: Family, runners: list[Runner]) -> Callable[[str], Cond
     return encode
 
 
-class _PackageDenoiser(nn.Module):
+class PackageDenoiser(nn.Module):
     """A denoiser that runs a package, cutting or padding any batch to fit it. ControlNet residuals are zero."""
 
-    def __init__(self, family: Family, layout: Layout, runner: Runner) -> None:
+    def __init__(self, family: Family, layout: Layout, inputs: Sequence[Var], predict: Predict) -> None:
         super().__init__()
-        self._family, self._layout, self._runner = family, layout, runner
-        residuals = (var for name, var in runner.inputs.items() if name.startswith(interface.RESIDUAL))
+        self._family, self._layout, self._predict = family, layout, predict
+        self._batch = next(var.shape[0] for var in inputs if var.name == "sample")
+        residuals = (var for var in inputs if var.name.startswith(interface.RESIDUAL))
         self._residuals = {var.name: torch.zeros(var.shape, dtype=var.dtype) for var in residuals}
 
     def forward(self, latents: torch.Tensor, time: torch.Tensor, conditioning: Conditioning) -> torch.Tensor:
         inputs = interface.denoiser_inputs(self._family, self._layout, latents, time, conditioning)
-        batch, predictions = self._runner.inputs["sample"].shape[0], []
+        batch, predictions = self._batch, []
         for start in range(0, len(latents), batch):
             rows = torch.arange(start, start + batch).clamp(max=len(latents) - 1)
             given = {name: each[rows] for name, each in inputs.items()} | self._residuals
-            predictions.append(_finite(self._runner, given, "denoiser")[interface.PREDICTION])
+            predictions.append(self._predict(given)[interface.PREDICTION])
         return torch.cat(predictions)[: len(latents)]
 
 

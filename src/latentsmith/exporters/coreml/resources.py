@@ -79,6 +79,7 @@ def compile_and_check(folder: Path, manifest: CoreMLManifest, verify: bool, devi
                     _compile_package(size_folder / package, scratch / name)
                     if scratch != first:
                         _share_weights(scratch / name / COMPILED_WEIGHTS, first / name / COMPILED_WEIGHTS)
+            _show_to_mochi(scratch)
             for name in (name for name in VOCABULARY if (size_folder / name).is_file()):
                 shutil.copyfile(size_folder / name, scratch / name)
         verdict = check_packages(folder, manifest, device, made) if verify else skipped(manifest)
@@ -124,6 +125,13 @@ def _compile_package(package: Path, target: Path) -> None:
             f"Xcode compiled {package.name} without a metadata.json that lists its inputs, which Mochi Diffusion and "
             "Apple's Python pipeline read. Try a newer Xcode."
         )
+
+
+def _show_to_mochi(resources: Path) -> None:
+    """Mochi Diffusion knows a UNet for ControlNets only by the whole one's metadata. Swift then loads the chunks."""
+    if (chunk := resources / "ControlledUnetChunk1.mlmodelc").is_dir():
+        (whole := resources / "ControlledUnet.mlmodelc").mkdir()
+        shutil.copyfile(chunk / "metadata.json", whole / "metadata.json")
 
 
 def _share_weights(path: Path, earlier: Path) -> None:

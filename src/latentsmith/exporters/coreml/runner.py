@@ -1,7 +1,7 @@
 """Running packages: in Core ML on a Mac, and elsewhere by evaluating their programs in PyTorch."""
 
 import platform
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,9 +13,10 @@ from latentsmith.errors import LatentsmithError
 from latentsmith.exporters.common.capture import Tensors
 from latentsmith.exporters.common.graph import UnsupportedError
 from latentsmith.exporters.coreml.mil.evaluator import Evaluator
-from latentsmith.exporters.coreml.mil.program import Program, Var, Weight
+from latentsmith.exporters.coreml.mil.program import Program, Weight
 from latentsmith.exporters.coreml.mil.quiet_coremltools import coremltools
 from latentsmith.exporters.coreml.mil.reader import read_package
+from latentsmith.exporters.coreml.units import UNITS
 from latentsmith.quiet import quietly
 from latentsmith.weights.memory_plan import measure_budget
 
@@ -55,18 +56,19 @@ def engine() -> Engine:
     return CORE_ML if has_core_ml() else TORCH
 
 
-def check_device(device: str | None) -> None:
-    if device not in (None, "cpu"):
-        raise LatentsmithError(f"Core ML picks its own devices, so --device can only be cpu, not {device}.")
+def lack_of_memory(program: Program, label: str) -> str | None:
+    if (needed := Evaluator(program).least_bytes) <= (room := measure_budget(CPU, idle=True).device):
+        return None
+    return (
+        f"Running {label} in PyTorch needs over {needed / 1e9:.0f} GB of memory, and this machine can spare "
+        f"{room / 1e9:.0f} GB."
+    )
 
 
 def check_memory(program: Program, label: str, advice: str) -> None:
     """Fail now, where the system would otherwise end the process after a long wait, and without a word."""
-    if (needed := Evaluator(program).least_bytes) > (room := measure_budget(CPU, idle=True).device):
-        raise LatentsmithError(
-            f"Running {label} in PyTorch needs over {needed / 1e9:.0f} GB of memory, and this machine can spare "
-            f"{room / 1e9:.0f} GB. {advice}"
-        )
+    if lack := lack_of_memory(program, label):
+        raise LatentsmithError(f"{lack} {advice}")
 
 
 class Runner:
@@ -76,10 +78,10 @@ class Runner:
     """
 
     def __init__(
-        self, packages: Sequence[Path], compiled: Sequence[Path] = (), device: str | None = None, repeated: bool = False
+        self, packages: Sequence[Path], compiled: Sequence[Path] = (), device: str = "cpu", repeated: bool = False
     ) -> None:
         self._packages, self._programs = packages, [read_package(each) for each in packages]
-        self.inputs: Mapping[str, Var] = {var.name: var for var in self._programs[0].inputs}
+        self.inputs, self.device = self._programs[0].inputs, device if has_core_ml() else None
         self._steps: list[Predict]
         if has_core_ml():
             self._steps = [_CoreMl(*each, device) for each in zip(compiled or packages, self._programs, strict=True)]
@@ -104,16 +106,21 @@ class Runner:
         """Of the last run. Core ML does not say where one happens."""
         return [name for step in self._steps if isinstance(step, Evaluator) for name in step.overflows]
 
+    def ane_share(self) -> float | None:
+        """Of the work, by Core ML's own estimate, the part that it plans for the Neural Engine. Chunks count alike."""
+        shares = [step.ane_share() for step in self._steps if isinstance(step, _CoreMl) and self.device == "ane"]
+        known = [share for share in shares if share is not None]
+        return round(sum(known) / len(known), 3) if shares and known == shares else None
+
 
 def _read(weight: Weight) -> torch.Tensor:
     return weight.read().float()
 
 
 class _CoreMl:
-    def __init__(self, path: Path, program: Program, device: str | None) -> None:
+    def __init__(self, path: Path, program: Program, device: str) -> None:
         library = coremltools()
-        is_split = any(op.kind == "einsum" for op in program.operations)
-        units = library.ComputeUnit["CPU_ONLY" if device else "CPU_AND_NE" if is_split else "CPU_AND_GPU"]
+        units = self._units = library.ComputeUnit[UNITS[device]]
         kind = library.models.CompiledMLModel if path.suffix == ".mlmodelc" else library.models.MLModel
         self._path, self._inputs = path, program.inputs
         self._model = cache(lambda: kind(str(path), compute_units=units))  # Loading it is part of the first run.
@@ -126,3 +133,18 @@ class _CoreMl:
         except Exception as error:  # coremltools raises bare exceptions.
             raise LatentsmithError(f"Core ML cannot run {self._path}: {error}") from error
         return {name: torch.tensor(array, dtype=torch.float32) for name, array in outputs.items()}
+
+    def ane_share(self) -> float | None:
+        models = coremltools().models
+        compiled = str(self._path) if self._path.suffix == ".mlmodelc" else self._model().get_compiled_path()
+        try:
+            plan = models.compute_plan.MLComputePlan.load_from_path(compiled, self._units)
+        except Exception:  # Core ML tells its plan only from macOS 14.4.
+            return None
+        on_ane = total = 0.0
+        for op in plan.model_structure.program.functions["main"].block.operations:
+            cost = plan.get_estimated_cost_for_mlprogram_operation(op)
+            if cost and (usage := plan.get_compute_device_usage_for_mlprogram_operation(op)):
+                is_ane = isinstance(usage.preferred_compute_device, models.compute_device.MLNeuralEngineComputeDevice)
+                on_ane, total = on_ane + cost.weight * is_ane, total + cost.weight
+        return on_ane / total if total else None

@@ -4,6 +4,7 @@ A network with palettes has two results to compare with. It must match PyTorch w
 cannot hide in their error. What the palettes cost, against the exact weights, is only reported.
 """
 
+import json
 import math
 import time
 from collections.abc import Mapping
@@ -21,25 +22,32 @@ from latentsmith.exporters.coreml.contents import find_damage
 from latentsmith.exporters.coreml.manifest import RESOURCES, CoreMLManifest, ModelEntry, read_manifest
 from latentsmith.exporters.coreml.mil.quiet_coremltools import coremltools
 from latentsmith.exporters.coreml.runner import Runner, engine, has_core_ml
+from latentsmith.exporters.coreml.units import WORDS, device_for
 from latentsmith.files.tensor_files import read_tensors, write_tensors
 
 BEST_DECIBELS = 150.0  # Beyond float32's precision. It stands for an exact match, since JSON has no infinity.
 COARSE_DECIBELS = 35.0  # Apple's mark. Palettes that fall below it are pointed out.
+LOW_ANE_SHARE = 0.5
+KINDS = ("inputs", "exact", "palettized")
 
 
 class PackageCheck(NamedTuple):
     inputs: Tensors
     exact: Tensors
     palettized: Tensors
+    float16_range: dict[str, Any] | None = None  # Its `headroom`, and the `layer` that has the least.
 
     def write(self, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)
-        write_tensors(path, {f"{kind}.{k}": v for kind, each in self._asdict().items() for k, v in each.items()})
+        tensors = {f"{kind}.{name}": each for kind in KINDS for name, each in getattr(self, kind).items()}
+        write_tensors(path, tensors, {"float16_range": json.dumps(self.float16_range)})
 
     @classmethod
     def read(cls, path: Path) -> "PackageCheck":
-        named = [(key.partition("."), tensor) for key, tensor in read_tensors(path)[0].items()]
-        return cls(*({key[2]: tensor for key, tensor in named if key[0] == kind} for kind in cls._fields))
+        tensors, metadata = read_tensors(path)
+        named = [(key.partition("."), tensor) for key, tensor in tensors.items()]
+        inputs, exact, palettized = ({key[2]: tensor for key, tensor in named if key[0] == kind} for kind in KINDS)
+        return cls(inputs, exact, palettized, json.loads(metadata.get("float16_range", "null")))
 
 
 def scored_parts(name: str, output: torch.Tensor) -> list[torch.Tensor]:
@@ -77,20 +85,22 @@ def check_packages(
     stages, advice = [], "Export it with a smaller --size, or with --no-verify."
     with progress_bar("Checking", len(manifest.models)) as bar, explain_out_of_memory("checking", advice):
         for model in manifest.models:
-            size_folder = manifest.folder_of(model)
-            runner = open_runner(folder / size_folder, model, device, (resources or {}).get(size_folder))
+            runner = open_runner(folder, manifest, model, device, (resources or {}).get(manifest.folder_of(model)))
             stages.append(_check(model, runner, PackageCheck.read(folder / str(model.check))))
             del runner  # In Core ML it holds the whole network.
             bar.advance()
     faults, used = [stage["fault"] for stage in stages if stage["fault"]], engine()
     note(how := f"The packages were checked {used.description}.")
-    return Verdict.of(*faults, stages=stages, engine=used.name, how=how, pass_mark=used.pass_mark)
+    return Verdict.of(*faults, stages=stages, engine=used.name, device=device, how=how, pass_mark=used.pass_mark)
 
 
 def describe_stage(stage: dict[str, Any]) -> str:
     label = f"{stage['name']} at {stage['variant']}" if stage["variant"] else stage["name"]
     cost = "" if stage["quantized_db"] is None else f", and its palettes leave {stage['quantized_db']:.1f} dB"
-    return f"The {label} matches PyTorch to {stage['decibels']:.1f} dB{cost}."
+    where = f" on {WORDS[stage['device']]}" if stage.get("device") else ""
+    if (share := stage.get("ane_share")) is not None:
+        where += f", which does {share:.0%} of its work,"
+    return f"The {label}{where} matches PyTorch to {stage['decibels']:.1f} dB{cost}."
 
 
 def can_be_checked(manifest: CoreMLManifest) -> bool:
@@ -103,8 +113,14 @@ def skipped(manifest: CoreMLManifest) -> Verdict:
 
 
 def open_runner(
-    folder: Path, model: ModelEntry, device: str | None, resources: Path | None = None, repeated: bool = False
+    export: Path,
+    manifest: CoreMLManifest,
+    model: ModelEntry,
+    device: str | None,
+    resources: Path | None = None,
+    repeated: bool = False,
 ) -> Runner:
+    folder, device = export / manifest.folder_of(model), device_for(manifest, model, device)
     compiled = [(resources or folder / RESOURCES) / name for name in model.compiled]
     is_compiled = has_core_ml() and all(map(Path.is_dir, compiled))
     return Runner([folder / name for name in model.packages], compiled if is_compiled else (), device, repeated)
@@ -113,6 +129,7 @@ def open_runner(
 def _check(model: ModelEntry, runner: Runner, check: PackageCheck) -> dict[str, Any]:
     stage: dict[str, Any] = {"name": model.name, "variant": "x".join(map(str, model.size or ()))}
     stage |= {"decibels": 0.0, "quantized_db": None, "overflows": [], "milliseconds": 0.0}
+    stage |= {"float16_range": check.float16_range, "device": runner.device, "ane_share": None}
     started = time.perf_counter()
     try:
         results = runner(check.inputs)
@@ -125,9 +142,14 @@ def _check(model: ModelEntry, runner: Runner, check: PackageCheck) -> dict[str, 
     if stage["overflows"] or not all_finite(results):
         where = f", first in {stage['overflows'][0]}" if stage["overflows"] else ""
         return stage | {"fault": f"The {model.label} overflows{where}. --dtype float32 has the range for it."}
+    if check.float16_range and check.float16_range["headroom"] < 1:
+        where = f"float16 in {check.float16_range['layer']}"
+        return stage | {"fault": f"The {model.label} overflows {where}. --dtype float32 has the range for it."}
     if (score := stage["decibels"]) < (mark := engine().pass_mark):
         fault = f"The {model.label} matches PyTorch to {score:.1f} dB, and the pass mark is {mark:.0f}."
         return stage | {"fault": fault}
     if check.palettized and (kept := stage["quantized_db"]) < COARSE_DECIBELS:
         note(f"Palettes leave the {model.label} at {kept:.0f} dB. More --bits would give better images.")
-    return stage | {"fault": None}
+    if (share := runner.ane_share()) is not None and share < LOW_ANE_SHARE:
+        note(f"Core ML leaves most of the {model.label} to the CPU. An export with --device gpu may be faster.")
+    return stage | {"ane_share": share, "fault": None}

@@ -58,7 +58,7 @@ class Evaluator:
         for op, spent in zip(self._program.operations, self._spent, strict=True):
             check_stop()
             for var, result in zip(op.outputs, self._compute(op, values), strict=True):
-                values[var.name] = _rounded(result, var)
+                values[var.name] = self._result(op, var, result)
                 if not _is_finite(values[var.name]):
                     if spoiled.isdisjoint(each.name for each in op.operands() if isinstance(each, Var)):
                         self.overflows.append(_described(op))
@@ -66,6 +66,9 @@ class Evaluator:
             for name in spent:
                 del values[name]
         return {var.name: values[var.name] for var in self._program.outputs}
+
+    def _result(self, op: Operation, var: Var, value: Tensor) -> Tensor:
+        return _rounded(value, var)
 
     def _compute(self, op: Operation, values: Tensors) -> tuple[Tensor, ...]:
         def given(argument: Argument) -> Any:
@@ -151,8 +154,11 @@ def _of_two(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Tenso
 
 
 KERNELS: dict[str, Callable[..., Any]] = {
-    **{name: _of_one(getattr(torch, name)) for name in ("sin", "cos", "sigmoid", "tanh", "relu")},
-    **{name: _of_two(getattr(torch, name)) for name in ("add", "sub", "mul", "pow", "logical_and")},
+    **{
+        name: _of_one(getattr(torch, name))
+        for name in ("sin", "cos", "sigmoid", "tanh", "relu", "abs", "square", "sqrt")
+    },
+    **{name: _of_two(getattr(torch, name)) for name in ("add", "sub", "mul", "pow", "maximum", "logical_and")},
     "real_div": _of_two(operator.truediv),
     "equal": _of_two(torch.eq),
     "silu": _of_one(functional.silu),
@@ -163,6 +169,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "clip": lambda x, alpha, beta: x.clamp(alpha, beta),
     "softmax": lambda x, axis: x.softmax(int(axis)),
     "reduce_mean": lambda x, axes, keep_dims: x.mean(axes.tolist(), bool(keep_dims)),
+    "reduce_max": lambda x, axes, keep_dims: x.amax(axes.tolist(), bool(keep_dims)),
     "reduce_argmax": lambda x, axis, keep_dims: x.argmax(int(axis), bool(keep_dims)),
     "reshape": lambda x, shape: x.reshape(shape.tolist()),
     "transpose": lambda x, perm: x.permute(perm.tolist()),

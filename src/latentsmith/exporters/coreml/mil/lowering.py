@@ -1,12 +1,12 @@
 """From a captured graph to a MIL program: what each ATen operator becomes, at the level of iOS 16 and macOS 13.
 
-Dtypes are the graph's own, so a network widens to float32 wherever it does in PyTorch. Every parameter that
-coremltools would fill in is written out, since Core ML supplies no defaults.
+Dtypes are the graph's own, so a network widens to float32 wherever it does in PyTorch, unless it is for the Neural
+Engine. Every parameter that coremltools would fill in is written out, since Core ML supplies no defaults.
 """
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,10 +14,12 @@ import torch
 from torch import fx
 
 from latentsmith.exporters.common.capture import Captured
-from latentsmith.exporters.common.graph import Rule, Shape, Site, UnsupportedError, require, resized, translate
+from latentsmith.exporters.common.graph import Rule, Shape, UnsupportedError, module_of, require, resized, translate
+from latentsmith.exporters.coreml.mil import norms
 from latentsmith.exporters.coreml.mil.attention import attend
-from latentsmith.exporters.coreml.mil.program import MilBuilder, Operand, Program, Var, Weight
-from latentsmith.exporters.coreml.mil.views import CHANNELS_FIRST, AxisView, Order, held_axis, held_shape, plain
+from latentsmith.exporters.coreml.mil.program import MilBuilder, Program, Var, Weight
+from latentsmith.exporters.coreml.mil.site import GroupScales, MilSite
+from latentsmith.exporters.coreml.mil.views import AxisView, Order, around, held_axis, held_shape, plain
 from latentsmith.exporters.settings import AttentionForm
 
 MASKED = -1e4  # The score of what is masked, as Apple has it. Infinity gives NaN on the Neural Engine.
@@ -26,38 +28,24 @@ NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "real_div": 1}
 NARROWER = {torch.int64: torch.int32, torch.float64: torch.float32}  # MIL has no 64-bit types.
 
 
-@dataclass(frozen=True)
-class MilSite(Site):
-    builder: MilBuilder
-    form: AttentionForm
+def lower(
+    captured: Captured,
+    weights: Mapping[str, Weight],
+    form: AttentionForm,
+    never_widens: bool = False,
+    group_scales: GroupScales | None = None,
+) -> Program:
+    """`weights` are what the parameters stand for, by their paths in the stage's module.
 
-    def take(self, view: AxisView, order: Order | None = None, shape: Sequence[int] | None = None) -> Operand:
-        """An operand, in the result's dtype."""
-        return self.builder.cast(view.arranged(self.builder, order, shape), self.dtype)
-
-    def cast(self, view: AxisView) -> AxisView:
-        return view._replace(data=self.builder.cast(view.data, self.dtype))
-
-    def number(self, value: float) -> torch.Tensor:
-        return torch.tensor(value, dtype=self.dtype)
-
-    def give(self, kind: str, order: Order | None = None, /, **arguments: Any) -> AxisView:
-        """Emit the operation that gives the result, which comes out in `order`."""
-        order = tuple(range(len(self.shape))) if order is None else order
-        data = self.builder.emit(kind, held_shape(self.shape, order), self.dtype, **arguments)
-        return AxisView(data, self.shape, order)
-
-    @property
-    def token_order(self) -> Order | None:
-        return CHANNELS_FIRST if self.form != "original" and len(self.shape) == 3 else None
-
-
-def lower(captured: Captured, weights: Mapping[str, Weight], form: AttentionForm) -> Program:
-    """`weights` are what the parameters stand for, by their paths in the stage's module."""
+    A program that `never_widens` holds its tokens and images in float16 throughout. Only times' sinusoids are float32.
+    """
     builder = MilBuilder()
 
     def site(node: fx.Node, shape: Shape, dtype: torch.dtype) -> MilSite:
-        return MilSite(node, shape, NARROWER.get(dtype, dtype), builder, form)
+        builder.layer, dtype = module_of(node)[0], NARROWER.get(dtype, dtype)
+        if never_widens and dtype == torch.float32 and len(shape) > 2:
+            dtype = torch.float16
+        return MilSite(node, shape, dtype, builder, form, never_widens, group_scales or {})
 
     inputs = [Var(name, tuple(example.shape), example.dtype) for name, example in captured.inputs.items()]
     views = {path: plain(weight) for path, weight in weights.items()}
@@ -92,8 +80,13 @@ def _expand(at: MilSite, x: AxisView, *_: Any) -> AxisView:
     x = _broadcastable(at, x)
     if x.shape == at.shape:
         return x
-    repeats = held_shape([new // old for new, old in zip(at.shape, x.shape, strict=True)], x.order)
-    return at.give("tile", x.order, x=at.take(x, x.order), reps=list(repeats))
+    grown = [axis for axis in range(x.rank) if at.shape[axis] != x.shape[axis]]
+    old, new = (
+        around(each, x.order, grown[0])[0] if len(grown) == 1 else held_shape(each, x.order)
+        for each in (x.shape, at.shape)
+    )
+    repeats = [after // before for after, before in zip(new, old, strict=True)]
+    return AxisView(at.builder.emit("tile", new, at.dtype, x=at.take(x, x.order, old), reps=repeats), at.shape, x.order)
 
 
 def _leading_order(views: Sequence[AxisView]) -> Order:
@@ -125,8 +118,8 @@ def _power(at: MilSite, x: AxisView, exponent: float) -> AxisView:
     return _binary("mul", at, x, x) if exponent == 2 else _binary("pow", at, x, exponent)
 
 
-def _rsqrt(at: MilSite, x: AxisView, epsilon: float = 0.0) -> AxisView:
-    return _unary("rsqrt", at, x, epsilon=at.number(epsilon))
+def _rsqrt(at: MilSite, x: AxisView) -> AxisView:
+    return _unary("rsqrt", at, x, epsilon=at.number(0))
 
 
 def _gelu(at: MilSite, x: AxisView, approximate: str) -> AxisView:
@@ -164,7 +157,8 @@ def _split(at: MilSite, x: AxisView, sizes: int | Sequence[int], axis: int) -> l
     length = x.shape[axis]
     if isinstance(sizes, int):
         sizes = [min(sizes, length - start) for start in range(0, length, sizes)]
-    parts = at.builder.split(at.take(x, x.order), sizes, held_axis(axis, x.order))
+    shape, place = around(x.shape, x.order, axis)
+    parts = at.builder.split(at.take(x, x.order, shape), sizes, place)
     return [AxisView(part, resized(x.shape, axis % x.rank, n), x.order) for part, n in zip(parts, sizes, strict=True)]
 
 
@@ -174,8 +168,8 @@ def _unbind(at: MilSite, x: AxisView, axis: int) -> list[AxisView]:
 
 def _concat(at: MilSite, parts: Sequence[AxisView], axis: int) -> AxisView:
     order = _leading_order(parts)
-    data = at.builder.concat([at.take(part, order) for part in parts], held_axis(axis, order))
-    return AxisView(data, at.shape, order)
+    pieces = [at.take(part, order, around(part.shape, order, axis)[0]) for part in parts]
+    return AxisView(at.builder.concat(pieces, around(at.shape, order, axis)[1]), at.shape, order)
 
 
 def _stack(at: MilSite, parts: Sequence[AxisView], axis: int) -> AxisView:
@@ -227,34 +221,6 @@ def _linear(at: MilSite, x: AxisView, weight: AxisView, bias: Maybe) -> AxisView
     kernel = plain(at.take(weight), (*weight.shape, 1, 1))
     result = _convolution(replace(at, shape=resized(image.shape, 1, at.shape[-1])), image, kernel, bias)
     return AxisView(result.data, at.shape, order)
-
-
-def _layer_norm(at: MilSite, x: AxisView, over: Shape, weight: Maybe, bias: Maybe, eps: float, *_: Any) -> AxisView:
-    order = (len(over) == 1 and at.token_order) or tuple(range(x.rank))
-    axes = [held_axis(axis, order) for axis in range(-len(over), 0)]
-    affine = {"gamma": weight and at.take(weight), "beta": bias and at.take(bias)}
-    return at.give("layer_norm", order, x=at.take(x, order), axes=axes, epsilon=at.number(eps), **affine)
-
-
-def _group_norm(at: MilSite, x: AxisView, groups: int, weight: Maybe, bias: Maybe, eps: float, *_: Any) -> AxisView:
-    """One operation finds the statistics. Squares that were results of their own would overflow beyond 256."""
-    grouped = (x.shape[0], groups, math.prod(x.shape[1:-1]) // groups, x.shape[-1])
-    data, epsilon = at.take(x, shape=grouped), at.number(eps)
-    result = plain(at.builder.emit("layer_norm", grouped, at.dtype, x=data, axes=[2, 3], epsilon=epsilon), at.shape)
-    for kind, each in (("mul", weight), ("add", bias)):
-        if each:
-            result = _binary(kind, at, result, plain(each.data, (x.shape[1], *[1] * (x.rank - 2))))
-    return result
-
-
-def _rms_norm(at: MilSite, x: AxisView, over: Shape, weight: Maybe, eps: float | None) -> AxisView:
-    """In float32, as PyTorch computes it."""
-    wide = replace(at, dtype=torch.float32)
-    narrow = replace(wide, shape=(*x.shape[: -len(over)], *[1] * len(over)))
-    squares = _mean(narrow, _power(wide, x, 2), range(-len(over), 0))
-    scale = _rsqrt(narrow, squares, torch.finfo(torch.float32).eps if eps is None else eps)
-    normed = _binary("mul", wide, x, scale)
-    return _binary("mul", at, normed, weight) if weight else at.cast(normed)
 
 
 def _attention(at: MilSite, query: AxisView, key: AxisView, value: AxisView, mask: Maybe, *options: Any) -> AxisView:
@@ -310,8 +276,8 @@ OPERATORS: dict[str, Rule] = {
     "upsample_nearest2d": _upsample,
     "conv2d": _convolution,
     "linear": _linear,
-    "layer_norm": _layer_norm,
-    "group_norm": _group_norm,
-    "rms_norm": _rms_norm,
+    "layer_norm": norms.layer_norm,
+    "group_norm": norms.group_norm,
+    "rms_norm": norms.rms_norm,
     "scaled_dot_product_attention": _attention,
 }

@@ -45,6 +45,7 @@ class Operation(NamedTuple):
     kind: str
     arguments: Mapping[str, Argument]
     outputs: tuple[Var, ...]
+    layer: str = ""  # The path of the module that it came from. A package does not hold it.
 
     def operands(self) -> Iterator[Operand | str]:
         for argument in self.arguments.values():
@@ -67,11 +68,17 @@ class Program(NamedTuple):
         found = (op.arguments.get("weight") for op in self.operations)
         return {each.name: each for each in found if isinstance(each, Weight)}
 
+    @property
+    def inner_results(self) -> list[Var]:
+        """One of each operation, but for those that only give an output its dtype."""
+        return [op.outputs[0] for op in self.operations if op.outputs[0] not in self.outputs]
+
 
 class MilBuilder:
     """Collects operations. Asking twice for the same operation, or the same constant, gives the same one."""
 
     def __init__(self) -> None:
+        self.layer = ""
         self._operations: list[Operation] = []
         self._results: dict[tuple[Any, ...], tuple[Var, ...]] = {}
         self._constants: dict[Any, torch.Tensor] = {}
@@ -89,7 +96,7 @@ class MilBuilder:
         if key not in self._results:
             name = f"{kind}_{len(self._operations)}"
             self._results[key] = tuple(Var(f"{name}_{n}", tuple(shape), of) for n, shape in enumerate(results))
-            self._operations.append(Operation(kind, given, self._results[key]))
+            self._operations.append(Operation(kind, given, self._results[key], self.layer))
         return self._results[key]
 
     def _argument(self, value: Any) -> Any:

@@ -76,6 +76,17 @@ def held_axis(axis: int, order: Order) -> int:
     return place + (order == CHANNELS_FIRST and place == 2)
 
 
+def around(shape: Shape, order: Order, axis: int) -> tuple[Shape, int]:
+    """A shape to hold it in while one axis is cut, joined or repeated, and that axis's place there.
+
+    The axes before it, and those after, are joined where there would be more than the Neural Engine's four.
+    """
+    held, place = held_shape(shape, order), held_axis(axis, order)
+    if len(held) <= 4:
+        return held, place
+    return (1, math.prod(held[:place]), held[place], math.prod(held[place + 1 :])), 2
+
+
 def _moving(shape: Shape, order: Order) -> list[int]:
     return [axis for axis in order if shape[axis] != 1]
 
