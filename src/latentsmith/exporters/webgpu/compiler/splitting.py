@@ -15,6 +15,7 @@ from latentsmith.exporters.webgpu.compiler import ir
 from latentsmith.exporters.webgpu.compiler.ir import Concat, Graph, Node, Product
 
 BANDS_IN_BINDING = 4  # Bands are smaller than they must be, since several are alive at once.
+Span = tuple[int, int]
 
 
 def split(graph: Graph, limit: int) -> Graph:
@@ -116,12 +117,16 @@ def _band(node: Node, axis: int, start: int, stop: int) -> Node:
 
 
 def _convolution_band(node: Node, axis: int, start: int, stop: int) -> Node:
-    """Rows of the output, from the rows of the input that their windows cover."""
-    assert isinstance(node.op, Product) and node.op.window
-    (source, *bias), window = node.inputs, node.op.window
-    low = start * window.stride - window.top
-    high = min((stop - 1) * window.stride - window.top + node.op.matrix.taps[0], window.height)
+    (op, rows), (source, *bias) = on_rows(node, (start, stop)), node.inputs
+    return Node(op, (ir.cut(source, axis, *rows), *bias), resized(node.shape, axis, stop - start))
+
+
+def on_rows(node: Node, span: Span) -> tuple[ir.Op, Span]:
+    """The operation that gives these rows, and the rows of its inputs that it reads."""
+    if not (isinstance(node.op, ir.Product) and (window := node.op.window)):
+        return node.op, span
+    low = span[0] * window.stride - window.top
+    high = min((span[1] - 1) * window.stride - window.top + node.op.matrix.taps[0], window.height)
     first = max(low, 0) // window.zoom
     seen = window._replace(top=first * window.zoom - low, height=high - first * window.zoom)
-    rows = ir.cut(source, axis, first, math.ceil(high / window.zoom))
-    return Node(replace(node.op, window=seen), (rows, *bias), resized(node.shape, axis, stop - start))
+    return replace(node.op, window=seen), (first, math.ceil(high / window.zoom))

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field, replace
 from latentsmith.exporters.common.graph import resized
 from latentsmith.exporters.webgpu.compiler import ir
 from latentsmith.exporters.webgpu.compiler.ir import Graph, Node
+from latentsmith.exporters.webgpu.compiler.splitting import Span, on_rows
 
 BANDS_IN_BINDING = 8  # A band of 16 MiB still fills a large GPU.
 BINDINGS_KEPT = 2  # The least budget. Stable Diffusion's decoder then repeats one layer at 512 px.
-Span = tuple[int, int]
 
 
 def tile(graph: Graph, limit: int) -> Graph:
@@ -142,30 +142,19 @@ class _Tiler:
         """Of the last of `steps`. What several of them read is computed once, for all the rows that they need."""
         spans = {steps[-1]: span}
         for node in reversed(steps):
-            _, (low, high) = _on_rows(node, spans[node])
+            _, (low, high) = on_rows(node, spans[node])
             for each in self.transient.intersection(node.inputs):
                 start, stop = spans.get(each, (low, high))
                 spans[each] = min(start, low), max(stop, high)
         bands: dict[Node, Node] = {}
         for node in steps:
-            (op, (low, high)), axis, inputs = _on_rows(node, spans[node]), self.axes[node], []
+            (op, (low, high)), axis, inputs = on_rows(node, spans[node]), self.axes[node], []
             for each, at in zip(node.inputs, _source_axes(node, axis), strict=True):
                 source, first = (bands[each], spans[each][0]) if each in bands else (self.built[each], 0)
                 inputs.append(source if at is None else ir.cut(source, at, low - first, high - first))
             op = _SweepMap(op.function, steps[-1]) if isinstance(op, ir.Map) else op
             bands[node] = _by_parts(node, op, axis, inputs, spans[node][1] - spans[node][0])
         return bands[steps[-1]]
-
-
-def _on_rows(node: Node, span: Span) -> tuple[ir.Op, Span]:
-    """The operation that gives these rows, and the rows of its inputs that it reads."""
-    if not (isinstance(node.op, ir.Product) and (window := node.op.window)):
-        return node.op, span
-    low = span[0] * window.stride - window.top
-    high = min((span[1] - 1) * window.stride - window.top + node.op.matrix.taps[0], window.height)
-    first = max(low, 0) // window.zoom
-    seen = window._replace(top=first * window.zoom - low, height=high - first * window.zoom)
-    return replace(node.op, window=seen), (first, math.ceil(high / window.zoom))
 
 
 def _by_parts(node: Node, op: ir.Op, axis: int, inputs: Sequence[Node], rows: int) -> Node:
