@@ -141,6 +141,8 @@ export interface Check {
   fault: string | null;
   /** How the stage stored its activations. Absent for tokenizers and noise. */
   precision?: Precision;
+  /** The variant that was asked for. */
+  variant?: Variant;
   /** The kernel that ran, for each kind that has several. */
   variants?: Record<string, string>;
 }
