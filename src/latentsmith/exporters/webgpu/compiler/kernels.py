@@ -70,6 +70,7 @@ def _tiles(rows: int, outputs: int) -> dict[str, int]:
     if min(rows, outputs) > THIN:
         tiles["product-workgroup"] = math.ceil(rows / 64) * across
         tiles["product-subgroups"] = math.ceil(math.ceil(rows / 16) * across / 4)
+        tiles["product-matrix"] = tiles["product-workgroup"]
         if rows >= MANY_ROWS:
             tiles["product-large"] = math.ceil(rows / 128) * across
     return tiles
