@@ -7,8 +7,9 @@ const SHORTEST_INTERVAL = 4; // Browsers stretch a shorter one.
  * The GPU does `speed` operations a millisecond, when it has `lanes` workgroups to run at once. A kernel's text states
  * the operations of a workgroup, and how many times slower than that speed it is.
  * `tells` is when finished work is reported: "at once", "on a timer", or "on a timer or a submission".
+ * From `hiddenAt` on, the tab is hidden, and its intervals no longer fire.
  */
-export function simulate({ speed, lanes, tells }) {
+export function simulate({ speed, lanes, tells, hiddenAt }) {
   const counts = { now: 0, busy: 0, longest: 0, submissions: 0, compiled: 0, launches: {} };
   let [events, waiting, freeAt] = [[], [], 0];
   const at = (time, action, id) => events.push({ time, action, id });
@@ -70,12 +71,20 @@ export function simulate({ speed, lanes, tells }) {
     const real = [performance.now, setInterval, clearInterval];
     let [ids, isDone] = [0, false];
     performance.now = () => Math.floor(counts.now); // As coarse as Firefox's.
-    window.setInterval = (action, period) => [every(Math.max(period, SHORTEST_INTERVAL), action, ++ids), ids][1];
+    window.setInterval = (action, period) => {
+      every(Math.max(period, SHORTEST_INTERVAL), () => counts.now < hiddenAt && action(), ++ids);
+      return ids;
+    };
     window.clearInterval = (id) => (events = events.filter((event) => event.id !== id));
     const result = work().finally(() => (isDone = true));
     result.catch(nothing);
     const { port1, port2 } = new MessageChannel();
-    while (await new Promise((wake) => port2.postMessage((port1.onmessage = () => wake(!isDone)) && 0))) {
+    const idle = () =>
+      new Promise((wake) => {
+        port1.onmessage = wake; // A message comes after every promise that can settle has, and is not delayed.
+        port2.postMessage(0);
+      });
+    for (await idle(); !isDone; await idle()) {
       const event = events.sort((first, second) => first.time - second.time).shift();
       counts.now = event.time;
       event.action();

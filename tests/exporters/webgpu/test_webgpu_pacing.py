@@ -18,8 +18,9 @@ UNET = [(20, 8e9, 320), (20, 8e9, 160), (24, 4e9, 80), (30, 7e9, 2560), (40, 1e9
 UNET += [(5, 3e9, 256), (20, 2e9, 640), (20, 1e9, 80), (30, 1e9, 160), (22, 3e6, 20), (16, 1e8, 40)]
 KLEIN_ATTENTION = [(2, 2.6e11, 3456)]
 
-VISIT = """async ({ gpu: [speed, lanes], tells, program, files, steps }) => {
-  const { device, adapter, counts, play } = (await import("./simulated_gpu.js")).simulate({ speed, lanes, tells });
+VISIT = """async ({ gpu: [speed, lanes], tells, hiddenAt, program, files, steps }) => {
+  const { simulate } = await import("./simulated_gpu.js");
+  const { device, adapter, counts, play } = simulate({ speed, lanes, tells, hiddenAt });
   const kernels = new runtime.Kernels(new runtime.Gpu(device, adapter));
   await kernels.fetch(program.shaders, async (path) => files[path]);
   const { weights } = await play(() =>
@@ -47,7 +48,7 @@ def bench(tmp_path_factory):
         yield opened
 
 
-def visit(bench, gpu, tells, work=UNET, steps=2, slowness=SLOWNESS, forget=True, lags=(1,)):
+def visit(bench, gpu, tells, work=UNET, steps=2, slowness=SLOWNESS, forget=True, lags=(1,), hidden_at=1e9):
     """Each row of `work` is a kind, with three shaders. `lags` make the kinds, in turn, slower than their cost says."""
     names, shaders, dispatches = [f"kernel-{name}" for name in slowness], [], []
     bindings = "var<storage, read> source: array<vec4f>; var<storage, read_write> output: array<vec4f>;"
@@ -62,9 +63,8 @@ def visit(bench, gpu, tells, work=UNET, steps=2, slowness=SLOWNESS, forget=True,
     files = {f"kernels/kernel-{name}.wgsl": f"slowness {factor}" for name, factor in slowness.items()}
     if forget:
         bench.page.evaluate("localStorage.clear()")
-    return bench.page.evaluate(
-        VISIT, {"gpu": GPUS[gpu], "tells": tells, "program": program, "files": files, "steps": steps}
-    )
+    given = {"gpu": GPUS[gpu], "tells": tells, "hiddenAt": hidden_at, "program": program, "files": files}
+    return bench.page.evaluate(VISIT, given | {"steps": steps})
 
 
 def longest(found):
@@ -92,6 +92,11 @@ def test_a_timer_that_nothing_hurries_slows_tuning_but_does_not_mislead_it(bench
     assert longest(found) < RESET / 2
     step = found["steps"][-1]
     assert step["milliseconds"] < 1.2 * step["busy"] + 300
+
+
+def test_hiding_the_tab_during_a_trial_does_not_mislead_it(bench):
+    found = visit(bench, "laptop", FIREFOX, UNET[3:4], steps=1, hidden_at=100)
+    assert found["variants"]["0"] in ("kernel-best", "kernel-close")
 
 
 def test_a_second_visit_compiles_only_the_winners_and_starts_with_short_submissions(bench):

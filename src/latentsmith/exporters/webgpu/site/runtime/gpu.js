@@ -47,9 +47,20 @@ export class Gpu {
     this.device = device;
     this.adapter = described(adapter);
     this.matrices = Array.from(info.subgroupMatrixConfigs ?? []);
+    // Firefox names no GPU, so there only the limits and features tell one from another.
+    const { vendor, architecture, device: model, description } = info;
+    const limits = [];
+    for (const name in adapter.limits) limits.push(adapter.limits[/** @type {"maxBufferSize"} */ (name)]);
     /** What a kernel's speed and soundness depend on, as far as a browser tells. */
-    this.identity = [navigator.userAgent, info.vendor, info.architecture, info.device, info.description];
-    this.identity.push(...[...device.features].sort());
+    this.identity = [
+      navigator.userAgent,
+      vendor,
+      architecture,
+      model,
+      description,
+      limits,
+      [...device.features].sort(),
+    ];
     this.#pace = new Pace(this.adapter.isEmulated);
     device.lost.then(({ message }) => {
       const advice = "It may have been reset, or run out of memory. Close other programs, and load the model again.";
@@ -101,11 +112,12 @@ export class Gpu {
   async compile(code, label) {
     this.device.pushErrorScope("validation");
     const module = this.device.createShaderModule({ code, label });
-    const refusal = this.device.popErrorScope().catch(() => null);
+    this.device.popErrorScope().catch(() => {}); // The pipeline's failure tells of it.
     try {
       return await this.device.createComputePipelineAsync({ layout: "auto", compute: { module }, label });
     } catch (cause) {
-      const reason = ((await refusal) ?? /** @type {Error} */ (cause)).message.split("\n")[0];
+      const mistake = (await module.getCompilationInfo()).messages.find(({ type }) => type === "error");
+      const [reason] = (mistake ?? /** @type {Error} */ (cause)).message.trim().split("\n");
       throw this.#fault ?? new LatentsmithError("gpu", `The kernel ${label} does not compile: ${reason}`, { cause });
     }
   }

@@ -3,33 +3,33 @@
 /** @import { Dispatch } from "./types.js" */
 
 /**
- * @typedef {object} Step A dispatch in one of its variants.
+ * @typedef {object} Assignment A dispatch in one of its variants.
  * @property {Dispatch} dispatch
  * @property {number} variant
  * @property {GPUComputePipeline} pipeline
  * @property {number} [speed] Of its kernel, in operations a millisecond, if that was measured.
  *
- * @typedef {object} Run Some of a step's workgroups.
+ * @typedef {object} Run Some of an assignment's workgroups.
  * @property {number} first
  * @property {number} groups
  * @property {number} cost
  * @property {number} [skipped] How many after `first` are left out, when it is itself made in several runs.
  *
- * @typedef {Step & Run & { bindings: GPUBindGroup, job: { buffer: GPUBuffer, offset: number } }} Launch
+ * @typedef {Assignment & Run & { bindings: GPUBindGroup, job: { buffer: GPUBuffer, offset: number } }} Launch
  */
 
 const MAX_GROUPS = 65_535; // WebGPU's default limit.
 const JOB_WORDS = 128; // Holds the largest `Job`, and is a multiple of the alignment that uniforms need.
 
 /** All that launching takes but the buffers, so it outlasts them. */
-export class Schedule {
-  /** @param {Step[]} steps */
-  constructor(steps) {
-    this.runs = steps.flatMap(runsOf);
+export class LaunchPlan {
+  /** @param {Assignment[]} assignments */
+  constructor(assignments) {
+    this.runs = assignments.flatMap(runsOf);
     this.jobs = new Uint32Array(this.runs.length * JOB_WORDS);
     for (const [index, { dispatch, first }] of this.runs.entries())
       this.jobs.set(dispatch.job.with(0, first), index * JOB_WORDS);
-    const pipelines = new Set(steps.map((step) => step.pipeline));
+    const pipelines = new Set(assignments.map((assignment) => assignment.pipeline));
     this.layouts = new Map(Array.from(pipelines, (pipeline) => [pipeline, pipeline.getBindGroupLayout(0)]));
   }
 
@@ -52,14 +52,14 @@ export class Schedule {
 }
 
 /**
- * A step that is too wide for one launch, as several.
- * @param {Step} step
+ * An assignment that is too wide for one launch, as several.
+ * @param {Assignment} assignment
  */
-function runsOf(step) {
-  const total = step.dispatch.groups[step.variant];
+function runsOf(assignment) {
+  const total = assignment.dispatch.groups[assignment.variant];
   const length = Math.ceil(total / Math.ceil(total / MAX_GROUPS));
   return Array.from({ length: Math.ceil(total / length) }, (_, index) => {
     const groups = Math.min(length, total - index * length);
-    return { ...step, first: index * length, groups, cost: (step.dispatch.cost * groups) / total };
+    return { ...assignment, first: index * length, groups, cost: (assignment.dispatch.cost * groups) / total };
   });
 }

@@ -11,7 +11,7 @@ const BUCKETS = 4093;
 
 // A count sketch (Charikar et al. 2002): each value is added to one bucket, times a factor that its place decides.
 // It is linear, so the sketches of two outputs differ as the outputs do, and one wrong value shows.
-const SKETCH = `
+export const sketcher = (/** @type {boolean} */ isHalf) => `
 @group(0) @binding(0) var<storage, read> words: array<u32>;
 @group(0) @binding(1) var<storage, read_write> sums: array<f32>;
 
@@ -22,8 +22,7 @@ fn main(@builtin(global_invocation_id) thread: vec3u) {
   for (var at = thread.x; at < arrayLength(&words); at += ${BUCKETS}) {
     let mixed = at * 0x9e3779b1u;
     let random = unpack2x16snorm((mixed ^ (mixed >> 15)) * 0x85ebca6bu);
-    var values = vec2f(bitcast<f32>(words[at]), 0);
-    if IS_HALF { values = unpack2x16float(words[at]); }
+    let values = ${isHalf ? "unpack2x16float(words[at])" : "vec2f(bitcast<f32>(words[at]), 0)"};
     sum += dot(values, random + sign(random));
   }
   sums[thread.x] = sum;
@@ -86,8 +85,7 @@ export class Matcher {
    */
   async sketch(launches, output, isHalf, signal) {
     const { gpu } = this;
-    const pipeline =
-      this.#sketchers.get(isHalf) ?? (await gpu.compile(`const IS_HALF = ${isHalf};${SKETCH}`, "sketch"));
+    const pipeline = this.#sketchers.get(isHalf) ?? (await gpu.compile(sketcher(isHalf), "sketch"));
     this.#sketchers.set(isHalf, pipeline);
     const encoder = gpu.device.createCommandEncoder();
     encoder.clearBuffer(output);

@@ -9,7 +9,7 @@
 /** @import { Weights } from "./weights.js" */
 
 import { requireInput } from "./errors.js";
-import { Schedule } from "./launches.js";
+import { LaunchPlan } from "./launches.js";
 import { sizeOf } from "./numbers.js";
 import { timeOf } from "./timing.js";
 import { lookUp } from "./weights.js";
@@ -17,8 +17,8 @@ import { lookUp } from "./weights.js";
 /** @typedef {Record<string, ArrayLike<number> | number | GPUBuffer>} Inputs */
 /** @typedef {{ signal?: AbortSignal, variant?: Variant }} Opening */
 
-/** @type {WeakMap<Program, Map<Variant | undefined, Schedule>>} A stage is opened for each image, and planned once. */
-const schedules = new WeakMap();
+/** @type {WeakMap<Program, Map<Variant | undefined, LaunchPlan>>} A stage is opened for each image, and planned once. */
+const plans = new WeakMap();
 
 export class Session {
   /** @type {GPUBuffer[]} */
@@ -51,12 +51,12 @@ export class Session {
     this.kernels.require(variant);
     signal?.throwIfAborted();
     this.#slots = await this.allocate(program.slots);
-    const known = schedules.get(program) ?? new Map();
-    /** @type {Schedule} */
-    const schedule = known.get(variant) ?? (await this.#plan(variant, signal));
-    schedules.set(program, known.set(variant, schedule));
-    this.#launches = await this.#bind(schedule);
-    for (const run of schedule.runs) {
+    const known = plans.get(program) ?? new Map();
+    /** @type {LaunchPlan} */
+    const plan = known.get(variant) ?? (await this.#plan(variant, signal));
+    plans.set(program, known.set(variant, plan));
+    this.#launches = await this.#bind(plan);
+    for (const run of plan.runs) {
       const { kind, variants } = program.shaders[run.dispatch.shader];
       if (variants.length > 1) this.variants[kind] = variants[run.variant];
     }
@@ -139,17 +139,17 @@ export class Session {
     /** @type {Workplace} */
     const workplace = {
       slots: this.#slots,
-      bind: (steps) => this.#bind(new Schedule(steps)),
+      bind: (assignments) => this.#bind(new LaunchPlan(assignments)),
       bring: (dispatch) => this.weights.bring(dispatch, signal),
       signal,
     };
     const choices = await (forced ? kernels.force(program.shaders, forced) : kernels.tuner.choose(program, workplace));
-    return new Schedule(program.dispatches.map((dispatch) => ({ dispatch, ...choices[dispatch.shader] })));
+    return new LaunchPlan(program.dispatches.map((dispatch) => ({ dispatch, ...choices[dispatch.shader] })));
   }
 
-  /** @param {Schedule} schedule */
-  async #bind(schedule) {
-    const [uniform] = await this.allocate([schedule.jobs.byteLength], GPUBufferUsage.UNIFORM);
-    return this.gpu.attempt(() => schedule.bind(this.gpu.device, uniform, [...this.#slots, ...this.weights.banks]));
+  /** @param {LaunchPlan} plan */
+  async #bind(plan) {
+    const [uniform] = await this.allocate([plan.jobs.byteLength], GPUBufferUsage.UNIFORM);
+    return this.gpu.attempt(() => plan.bind(this.gpu.device, uniform, [...this.#slots, ...this.weights.banks]));
   }
 }

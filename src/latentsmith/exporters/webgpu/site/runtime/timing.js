@@ -15,7 +15,8 @@ const MARGINS = [3, 1.3];
  * @param {Gpu} gpu
  */
 async function enoughFor(gpu) {
-  const waited = await millisecondsOf(() => gpu.settled());
+  const wait = () => millisecondsOf(() => gpu.settled());
+  const waited = Math.min(await wait(), await wait());
   return Math.min(Math.max(SHORTEST_MILLISECONDS, 4 * waited), LONGEST_MILLISECONDS);
 }
 
@@ -57,7 +58,21 @@ export async function timeOf(gpu, run) {
 export async function race(gpu, launches, signal) {
   for (const launch of launches) gpu.submit([{ ...launch, groups: 1 }]); // Some drivers finish compiling only now.
   await gpu.settled();
-  const enough = await enoughFor(gpu);
+  for (let enough = await enoughFor(gpu); ; ) {
+    const speeds = await speedsOf(gpu, launches, enough, signal);
+    const now = await enoughFor(gpu); // Answers come later in a tab that has been hidden meanwhile.
+    if (now < 4 * enough) return speeds;
+    enough = now;
+  }
+}
+
+/**
+ * @param {Gpu} gpu
+ * @param {Launch[]} launches
+ * @param {number} enough
+ * @param {AbortSignal} [signal]
+ */
+async function speedsOf(gpu, launches, enough, signal) {
   /** @type {{ launch: Launch, groups: number, speed: number }[]} */
   const results = [];
   const fastest = () => Math.max(0, ...results.map(({ speed }) => speed));

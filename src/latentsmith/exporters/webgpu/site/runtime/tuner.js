@@ -2,7 +2,7 @@
 
 /** @import { Tuning } from "../latentsmith.js" */
 /** @import { Kernels } from "./kernels.js" */
-/** @import { Launch, Step } from "./launches.js" */
+/** @import { Launch, Assignment } from "./launches.js" */
 /** @import { Dispatch, Program, Shader } from "./types.js" */
 
 import { LatentsmithError } from "./errors.js";
@@ -14,7 +14,7 @@ import { race } from "./timing.js";
 /**
  * @typedef {object} Workplace What a trial needs of a session.
  * @property {GPUBuffer[]} slots
- * @property {(steps: Step[]) => Promise<Launch[]>} bind
+ * @property {(assignments: Assignment[]) => Promise<Launch[]>} bind
  * @property {(dispatch: Dispatch) => Promise<unknown>} bring Puts its weights on the GPU.
  * @property {AbortSignal} [signal]
  *
