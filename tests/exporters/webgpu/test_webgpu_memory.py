@@ -14,7 +14,7 @@ from latentsmith.exporters.webgpu.weights import WeightBanks
 
 pytestmark = pytest.mark.browser
 REQUEST = {"prompt": "a fox", "negative": "rain", "steps": 2, "guidance": 3, "seed": 7}
-BANK_BYTES = 6000
+BANK_BYTES = 1500
 # Counts the GPU's buffers, and refuses any that would take them over `gpu.room`. Timeouts are 50 times as short.
 SPIES = """window.gpu = { live: new Set(), peak: 0, room: Infinity, errors: [] };
 const { createBuffer, popErrorScope } = GPUDevice.prototype, { destroy } = GPUBuffer.prototype, wait = setTimeout;
@@ -53,7 +53,7 @@ class SmallBanks(WeightBanks):
 class Host(webgpu.Quiet):
     """Records what is asked for, and holds any request whose path has `hung` in it."""
 
-    asked, hung, released = [], None, threading.Event()  # noqa: RUF012
+    asked, hung, released = [], None, threading.Event()
 
     def do_GET(self):
         self.asked.append(self.path)
@@ -132,14 +132,14 @@ def test_streamed_weights_give_the_same_image_in_less_memory(ordinary, page, sit
 
     checks = page.evaluate("model.test()")
     assert not any(check["fault"] for check in checks) and "image_encoder-16x16" in [each["name"] for each in checks]
-    # The denoiser's banks do take turns: with each buffer written only once, the image is another.
+    # The denoiser's banks do take turns: with all of them written before the first launch, the image is another.
     once = """async (request) => {
       const { StreamedWeights } = await import("./site/runtime/streaming.js");
       async function run(launches) {
         for (const { dispatch } of launches) await this.bring(dispatch);
         await this.gpu.run(launches);
       }
-      const generate = () => model.generate(request).then(({ data }) => [...data], () => []);
+      const generate = () => model.generate(request).then(({ data }) => [...data]);
       return usingOnly(StreamedWeights.prototype, "run", run, generate);
     }"""
     assert bytes(page.evaluate(once, REQUEST)) != image.convert("RGBA").tobytes()
