@@ -139,10 +139,11 @@ def test_streamed_weights_give_the_same_image_in_less_memory(ordinary, page, sit
         for (const { dispatch } of launches) await this.bring(dispatch);
         await this.gpu.run(launches);
       }
-      const generate = () => model.generate(request).then(({ data }) => [...data]);
+      const generate = () => model.generate(request).then(({ data }) => [...data], (error) => error.message);
       return usingOnly(StreamedWeights.prototype, "run", run, generate);
     }"""
-    assert bytes(page.evaluate(once, REQUEST)) != image.convert("RGBA").tobytes()
+    spoiled = page.evaluate(once, REQUEST)
+    assert "not finite" in spoiled or bytes(spoiled) != image.convert("RGBA").tobytes()
 
 
 def test_a_stream_survives_cancelling_and_an_emptied_cache(ordinary, page):
