@@ -1,44 +1,65 @@
 // Compares this device with the results that PyTorch gave when the model was exported.
 
-/** @import { Check, Tensors, TestOptions } from "../latentsmith.js" */
+/** @import { Check, Precision, TestOptions } from "../latentsmith.js" */
 /** @import { Pipeline } from "./pipeline.js" */
+/** @import { Choice } from "./precision.js" */
 /** @import { Tokenizer } from "./tokenizer.js" */
-/** @import { Part, Stage } from "./types.js" */
+/** @import { Stage } from "./types.js" */
 
-import { requireVariant } from "./kernels.js";
+import { variantOf } from "./kernels.js";
 import { Noise } from "./noise.js";
-
-// An error of a thousandth. Float32 sums in another order leave about a hundredth of that.
-const PASS_DECIBELS = 60;
-const MAX_DECIBELS = 200;
+import { decibelsOf } from "./numbers.js";
+import { compare, inPrecision, PASS_DECIBELS } from "./precision.js";
 
 /**
  * @param {Pipeline} pipeline
  * @param {TestOptions} options
  */
-export async function checkAll(pipeline, options) {
-  const { signal, onCheck } = options;
-  requireVariant(options.variant);
+export async function checkAll(pipeline, { signal, onCheck, variant, precision, exhaustive }) {
+  pipeline.kernels.require(variant);
+  pipeline.precisions.require(precision);
   const { encoders, noise, sizes } = pipeline.manifest;
   // No stage reads these, so their checksums are tried here.
   for (const { rows } of sizes.flatMap((size) => Object.values(size.schedules)))
     await pipeline.parts.join(rows, signal);
-  const jobs = [
-    ...encoders.map(
-      ({ name }, index) =>
-        () =>
-          checkTokenizer(`tokenizer of ${name}`, pipeline.tokenizers[index]),
-    ),
-    () => checkNoise(noise),
-    ...pipeline.stages.map((stage) => () => checkStage(pipeline, stage, options)),
-  ];
+  /** @type {Check[]} */
   const checks = [];
-  for (const job of jobs) {
-    const check = await job();
+  const add = (/** @type {Check} */ check) => {
     checks.push(check);
     onCheck?.(check);
+  };
+  for (const [index, { name }] of encoders.entries())
+    add(checkTokenizer(`tokenizer of ${name}`, pipeline.tokenizers[index]));
+  add(checkNoise(noise));
+  const seen = new Set();
+  for (const stage of pipeline.stages) {
+    const choices = exhaustive ? everyChoice(pipeline, stage, { variant, precision }, seen) : [{ variant, precision }];
+    for (const choice of choices) add(await checkStage(pipeline, stage, { ...choice, signal }));
   }
   return checks;
+}
+
+/**
+ * Each precision, with each variant that would run a kernel which the stage's network has not yet run in it.
+ * So a network's first stage is run in all, and another size of it may be run only once.
+ * @param {Pipeline} pipeline
+ * @param {Stage} stage
+ * @param {Choice} fixed
+ * @param {Set<string>} seen It is added to.
+ * @returns {Generator<Choice>}
+ */
+function* everyChoice({ kernels, precisions, programs }, stage, fixed, seen) {
+  for (const precision of fixed.precision ? [fixed.precision] : precisions.of(stage)) {
+    const { shaders } = inPrecision(programs[stage.name], precision);
+    const offers = shaders.map((shader) => kernels.offered(shader).map((place) => shader.variants[place]));
+    for (const variant of fixed.variant ? [fixed.variant] : kernels.variants) {
+      const files = offers.map((offered) => offered.find((file) => variantOf(file) === variant) ?? offered[0]);
+      const before = seen.size;
+      seen.add(`${stage.name} ${precision}`);
+      for (const [place, file] of files.entries()) seen.add(`${stage.network} ${shaders[place].kind} ${file}`);
+      if (seen.size > before) yield { precision, variant };
+    }
+  }
 }
 
 /**
@@ -57,59 +78,35 @@ function checkTokenizer(name, tokenizer) {
 function checkNoise({ seed, values }) {
   const start = performance.now();
   const found = new Noise(seed).normal(values.length);
-  return judge("noise", decibelsOf(found, values), performance.now() - start);
+  const milliseconds = performance.now() - start;
+  const decibels = decibelsOf(found, values);
+  return { name: "noise", decibels, milliseconds, fault: faultOf("noise", decibels, "float32") };
 }
 
 /**
  * @param {Pipeline} pipeline
  * @param {Stage} stage
- * @param {TestOptions} options
+ * @param {Choice} choice
+ * @returns {Promise<Check>}
  */
-async function checkStage(pipeline, stage, { signal, variant }) {
-  const fetchAll = async (/** @type {Record<string, Part[]>} */ named) => {
-    /** @type {Tensors} */
-    const tensors = {};
-    for (const [name, parts] of Object.entries(named)) {
-      tensors[name] = new Float32Array(await pipeline.parts.join(parts, signal));
-    }
-    return tensors;
-  };
-  const inputs = await fetchAll(stage.check.inputs);
-  const wanted = await fetchAll(stage.check.outputs);
-  return pipeline.within(stage, { signal, variant }, async (session) => {
-    const start = performance.now();
-    await session.run(inputs, signal);
-    const milliseconds = performance.now() - start;
-    const found = await session.readAll();
-    const worst = Math.min(...Object.keys(wanted).map((name) => decibelsOf(found[name], wanted[name])));
-    return judge(stage.name, worst, milliseconds);
+function checkStage(pipeline, stage, choice) {
+  return pipeline.within(stage, choice, async (session) => {
+    const { decibels, milliseconds } = await compare(session, stage, pipeline.parts, choice.signal);
+    const { name, precision, active } = session;
+    const fault = faultOf(name, decibels, precision, choice.variant);
+    return { name, decibels, milliseconds, fault, precision, variant: choice.variant, variants: active.variants };
   });
-}
-
-/**
- * The signal over the error. A result that is not a number gets the lowest mark.
- * @param {ArrayLike<number>} found
- * @param {ArrayLike<number>} wanted
- */
-function decibelsOf(found, wanted) {
-  let signal = 0;
-  let error = 0;
-  for (let at = 0; at < wanted.length; at++) {
-    signal += wanted[at] ** 2;
-    error += (found[at] - wanted[at]) ** 2;
-  }
-  if (error === 0) return MAX_DECIBELS;
-  const decibels = 10 * Math.log10(signal / error);
-  return Number.isFinite(decibels) ? Math.round(10 * decibels) / 10 : -MAX_DECIBELS;
 }
 
 /**
  * @param {string} name
  * @param {number} decibels
- * @param {number} milliseconds
- * @returns {Check}
+ * @param {Precision} precision
+ * @param {string} [variant]
  */
-function judge(name, decibels, milliseconds) {
-  const fault = `The ${name} differs from PyTorch's: ${decibels} dB, where ${PASS_DECIBELS} dB passes.`;
-  return { name, decibels, milliseconds, fault: decibels >= PASS_DECIBELS ? null : fault };
+function faultOf(name, decibels, precision, variant) {
+  const mark = PASS_DECIBELS[precision];
+  const subject = precision === "float32" ? name : `${name} in ${precision}`;
+  const fault = `The ${subject} differs from PyTorch's: ${decibels} dB, where ${mark} dB passes.`;
+  return decibels >= mark ? null : `${fault}${variant ? ` (With the ${variant} kernels.)` : ""}`;
 }
