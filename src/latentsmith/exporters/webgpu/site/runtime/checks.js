@@ -9,7 +9,7 @@
 import { variantOf } from "./kernels.js";
 import { Noise } from "./noise.js";
 import { decibelsOf } from "./numbers.js";
-import { compare, inPrecision, PASS_DECIBELS } from "./precision.js";
+import { compare, FLOAT32_DECIBELS, inPrecision, markOf } from "./precision.js";
 
 /**
  * @param {Pipeline} pipeline
@@ -80,7 +80,7 @@ function checkNoise({ seed, values }) {
   const found = new Noise(seed).normal(values.length);
   const milliseconds = performance.now() - start;
   const decibels = decibelsOf(found, values);
-  return { name: "noise", decibels, milliseconds, fault: faultOf("noise", decibels, "float32") };
+  return { name: "noise", decibels, milliseconds, fault: faultOf("noise", decibels, FLOAT32_DECIBELS) };
 }
 
 /**
@@ -93,20 +93,19 @@ function checkStage(pipeline, stage, choice) {
   return pipeline.within(stage, choice, async (session) => {
     const { decibels, milliseconds } = await compare(session, stage, pipeline.parts, choice.signal);
     const { name, precision, active } = session;
-    const fault = faultOf(name, decibels, precision, choice.variant);
+    const subject = precision === "float32" ? name : `${name} in ${precision}`;
+    const fault = faultOf(subject, decibels, markOf(session.program, precision), choice.variant);
     return { name, decibels, milliseconds, fault, precision, variant: choice.variant, variants: active.variants };
   });
 }
 
 /**
- * @param {string} name
+ * @param {string} subject
  * @param {number} decibels
- * @param {Precision} precision
+ * @param {number} mark
  * @param {string} [variant]
  */
-function faultOf(name, decibels, precision, variant) {
-  const mark = PASS_DECIBELS[precision];
-  const subject = precision === "float32" ? name : `${name} in ${precision}`;
+function faultOf(subject, decibels, mark, variant) {
   const fault = `The ${subject} differs from PyTorch's: ${decibels} dB, where ${mark} dB passes.`;
   return decibels >= mark ? null : `${fault}${variant ? ` (With the ${variant} kernels.)` : ""}`;
 }

@@ -14,11 +14,11 @@ import { Session } from "./session.js";
 
 /** @typedef {Opening & { precision?: Precision }} Choice A `precision` is used as it is, with no trial or fallback. */
 
-/** Signal to error against PyTorch's float32. */
-export const PASS_DECIBELS = {
-  float32: 60, // An error of a thousandth. Sums in another order leave about a hundredth of that.
-  float16: 40, // An export offers it only where rounding leaves 50. The rest is for GPUs that round towards zero.
-};
+// An error of a thousandth. Float32 sums in another order leave about a hundredth of that.
+export const FLOAT32_DECIBELS = 60;
+// Three bits, which is what bfloat16 would lose. WGSL lets a GPU round towards zero, and that costs 9 to 13 dB.
+const FLOAT16_ALLOWANCE = 18;
+const FLOAT16_DECIBELS = 50;
 const TYPES = { float32: { stored: "f32", stored4: "vec4f" }, float16: { stored: "f16", stored4: "vec4h" } };
 const TIE = 1.05; // Within the noise of a timing, float16 wins for its memory.
 const TIMED_KINDS = 2;
@@ -37,6 +37,16 @@ export function inPrecision(program, precision) {
     return { ...shader, kind, code: `enable f16;\n${code}` };
   });
   return { ...program, shaders, slots: (precision === "float16" && program.float16?.slots) || program.slots };
+}
+
+/**
+ * The decibels at which a stage passes. In float16 they follow what rounding left of it in PyTorch.
+ * @param {Program} program
+ * @param {Precision} precision
+ */
+export function markOf({ float16 }, precision) {
+  if (precision === "float32" || !float16) return FLOAT32_DECIBELS;
+  return Math.min(Math.round(float16.decibels - FLOAT16_ALLOWANCE), FLOAT16_DECIBELS);
 }
 
 /**
@@ -137,7 +147,7 @@ export class Precisions {
     const match = (/** @type {Session} */ session) => compare(session, stage, parts, signal).then((it) => it.decibels);
     const trials = {
       fast: async () => this.asked === "float16" || (await time("float16")) <= TIE * (await time("float32")),
-      right: async () => (await measure(inPrecision(program, "float16"), match)) >= PASS_DECIBELS.float16,
+      right: async () => (await measure(inPrecision(program, "float16"), match)) >= markOf(program, "float16"),
     };
     try {
       for (const [name, trial] of Object.entries(trials)) {
