@@ -13,16 +13,22 @@ from latentsmith.exporters.webgpu.manifest import FORMAT, VERIFICATION, WEIGHTS,
 from latentsmith.exporters.webgpu.server import serving
 from latentsmith.redaction import redacted, shareable
 
-VARIANTS = ("register", "workgroup")
-EMULATED_OPERATIONS = 3e10  # An emulator on two cores checks about this many in a minute, in both variants.
+EMULATED_OPERATIONS = 3e10  # An emulator on two cores checks about this many in a minute, in all its variants.
 PATIENT_MINUTES = 3
 # An export is run by its own JavaScript, which may be older than this, so only the public module is called.
-CHECK = """async ({ weightsUrl, variants }) => {
+CHECK = """async (weightsUrl) => {
   const model = await (await import("./latentsmith.js")).load("./", { weightsUrl, cache: false });
-  const stages = [];
-  for (const variant of variants) stages.push(...(await model.test({ variant })).map((each) => ({ ...each, variant })));
-  model.dispose();
-  return stages;
+  return (%s)(model).finally(() => model.dispose());
+}"""
+TEST = "(model) => model.test({ exhaustive: true })"
+FORMAT_1_TEST = """async (model) => {
+  const checks = [];
+  for (const variant of ["register", "workgroup"]) {
+    for (const { fault, ...check } of await model.test({ variant })) {
+      checks.push({ ...check, variant, fault: fault && `${fault} (With the ${variant} kernels.)` });
+    }
+  }
+  return checks;
 }"""
 
 
@@ -44,7 +50,7 @@ def verify_webgpu(folder: Path, slow: bool) -> Verdict:
 
 @stage("Checking")
 def check_in_browser(folder: Path, slow: bool = False) -> Verdict:
-    """Both variants of the kernels are run, since another device may choose either."""
+    """Every precision and variant that this device offers is run, since another device may choose any."""
     with ThreadPoolExecutor(1) as thread:  # Playwright refuses a thread that has an event loop, as a notebook's has.
         return thread.submit(copy_context().run, _check, folder, read_manifest(folder), slow).result()
 
@@ -60,14 +66,14 @@ def _check(folder: Path, manifest: WebManifest, slow: bool) -> Verdict:
                     "(verify it on a machine with a GPU, or wait for it with `latentsmith verify --slow`)"
                 )
             note(f"Checking in {tab.browser}, on {tab.adapter}")
-            stages = tab.call(CHECK, {"weightsUrl": weights_url, "variants": VARIANTS})
+            stages = tab.call(CHECK % (FORMAT_1_TEST if manifest.format == 1 else TEST), weights_url)
     except NoBrowserError as error:
         return Verdict.of(reason=str(error))
     except PageError as error:
         if error.code in ("out-of-memory", "device-lost"):  # That is this machine's fault, and not the export's.
             return Verdict.of(reason="this machine's GPU has too little memory, or was reset (verify it on another)")
         return Verdict.of(str(error))
-    faults = [f"{each['fault']} (With the {each['variant']} kernels.)" for each in stages if each["fault"]]
+    faults = [each["fault"] for each in stages if each["fault"]]
     return Verdict.of(*faults, stages=stages, browser=tab.browser, adapter=tab.adapter, emulated=tab.is_emulated)
 
 

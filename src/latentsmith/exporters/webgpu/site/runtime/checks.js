@@ -92,10 +92,11 @@ function checkNoise({ seed, values }) {
 function checkStage(pipeline, stage, choice) {
   return pipeline.within(stage, choice, async (session) => {
     const { decibels, milliseconds } = await compare(session, stage, pipeline.parts, choice.signal);
-    const { name, precision, active } = session;
+    const { name } = stage;
+    const { precision, variants } = session.used;
     const subject = precision === "float32" ? name : `${name} in ${precision}`;
     const fault = faultOf(subject, decibels, markOf(session.program, precision), choice.variant);
-    return { name, decibels, milliseconds, fault, precision, variant: choice.variant, variants: active.variants };
+    return { name, decibels, milliseconds, fault, precision, variant: choice.variant, variants };
   });
 }
 

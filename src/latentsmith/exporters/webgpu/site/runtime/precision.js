@@ -83,6 +83,8 @@ export async function fetchTensors(named, parts, signal) {
 export class Precisions {
   /** @type {Map<Stage, Precision>} */
   chosen = new Map();
+  /** @type {Record<string, { precision: Precision, variants: Record<string, string> }>} How each network last ran. */
+  used = {};
 
   /**
    * @param {Pipeline} pipeline
@@ -203,14 +205,9 @@ export class StageSession extends Session {
     this.stage = stage;
   }
 
-  /** @returns {Precision} */
-  get precision() {
-    return this.#narrow ? "float16" : "float32";
-  }
-
-  /** @returns {Session} The one that does the work. */
-  get active() {
-    return this.#narrow ?? this;
+  /** @returns {Precisions["used"][string]} */
+  get used() {
+    return { precision: this.#narrow ? "float16" : "float32", variants: (this.#narrow ?? this).variants };
   }
 
   /** @param {Choice} choice */
@@ -225,6 +222,7 @@ export class StageSession extends Session {
   }
 
   close() {
+    this.precisions.used[this.stage.network] = this.used;
     this.#narrow?.close();
     super.close();
   }
