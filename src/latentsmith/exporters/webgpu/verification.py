@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from pathlib import Path
+from typing import Any
 
 from latentsmith.errors import LatentsmithError, some
 from latentsmith.events.jobs import note, stage
@@ -13,21 +14,15 @@ from latentsmith.exporters.webgpu.manifest import FORMAT, VERIFICATION, WEIGHTS,
 from latentsmith.exporters.webgpu.server import serving
 from latentsmith.redaction import redacted, shareable
 
+VARIANTS = ("register", "workgroup")  # Of format 1, whose module cannot be asked for all that it has.
 EMULATED_OPERATIONS = 3e10  # An emulator on two cores checks about this many in a minute, in all its variants.
 PATIENT_MINUTES = 3
 # An export is run by its own JavaScript, which may be older than this, so only the public module is called.
-CHECK = """async (weightsUrl) => {
+CHECK = """async ({ weightsUrl, tests }) => {
   const model = await (await import("./latentsmith.js")).load("./", { weightsUrl, cache: false });
-  return (%s)(model).finally(() => model.dispose());
-}"""
-TEST = "(model) => model.test({ exhaustive: true })"
-FORMAT_1_TEST = """async (model) => {
   const checks = [];
-  for (const variant of ["register", "workgroup"]) {
-    for (const { fault, ...check } of await model.test({ variant })) {
-      checks.push({ ...check, variant, fault: fault && `${fault} (With the ${variant} kernels.)` });
-    }
-  }
+  for (const test of tests) checks.push(...(await model.test(test)).map((each) => ({ variant: test.variant, ...each })));
+  model.dispose();
   return checks;
 }"""
 
@@ -57,6 +52,7 @@ def check_in_browser(folder: Path, slow: bool = False) -> Verdict:
 
 def _check(folder: Path, manifest: WebManifest, slow: bool) -> Verdict:
     weights_url = f"{WEIGHTS}/" if has_own_weights(folder, manifest) else manifest.weights_url
+    tests = [{"variant": each} for each in VARIANTS] if manifest.format == 1 else [{"exhaustive": True}]
     minutes = sum(each.cost for each in manifest.stages) / EMULATED_OPERATIONS
     try:
         with serving(folder) as url, open_tab(url) as tab:
@@ -66,15 +62,21 @@ def _check(folder: Path, manifest: WebManifest, slow: bool) -> Verdict:
                     "(verify it on a machine with a GPU, or wait for it with `latentsmith verify --slow`)"
                 )
             note(f"Checking in {tab.browser}, on {tab.adapter}")
-            stages = tab.call(CHECK % (FORMAT_1_TEST if manifest.format == 1 else TEST), weights_url)
+            stages = tab.call(CHECK, {"weightsUrl": weights_url, "tests": tests})
     except NoBrowserError as error:
         return Verdict.of(reason=str(error))
     except PageError as error:
         if error.code in ("out-of-memory", "device-lost"):  # That is this machine's fault, and not the export's.
             return Verdict.of(reason="this machine's GPU has too little memory, or was reset (verify it on another)")
         return Verdict.of(str(error))
-    faults = [each["fault"] for each in stages if each["fault"]]
+    if manifest.format > 1 and all(each.get("precision") != "float16" for each in stages):
+        note("Only float32 was checked here. A device with float16 checks that for itself, before it uses it.")
+    faults = [_fault(each) for each in stages if each["fault"]]
     return Verdict.of(*faults, stages=stages, browser=tab.browser, adapter=tab.adapter, emulated=tab.is_emulated)
+
+
+def _fault(check: dict[str, Any]) -> str:
+    return f"{check['fault']} (With the {check['variant']} kernels.)" if check["variant"] else str(check["fault"])
 
 
 def record(folder: Path, verdict: Verdict) -> None:

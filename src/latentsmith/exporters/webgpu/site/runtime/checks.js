@@ -95,7 +95,7 @@ function checkStage(pipeline, stage, choice) {
     const { name } = stage;
     const { precision, variants } = session.used;
     const subject = precision === "float32" ? name : `${name} in ${precision}`;
-    const fault = faultOf(subject, decibels, markOf(session.program, precision), choice.variant);
+    const fault = faultOf(subject, decibels, markOf(session.program, precision));
     return { name, decibels, milliseconds, fault, precision, variant: choice.variant, variants };
   });
 }
@@ -104,9 +104,8 @@ function checkStage(pipeline, stage, choice) {
  * @param {string} subject
  * @param {number} decibels
  * @param {number} mark
- * @param {string} [variant]
  */
-function faultOf(subject, decibels, mark, variant) {
+function faultOf(subject, decibels, mark) {
   const fault = `The ${subject} differs from PyTorch's: ${decibels} dB, where ${mark} dB passes.`;
-  return decibels >= mark ? null : `${fault}${variant ? ` (With the ${variant} kernels.)` : ""}`;
+  return decibels >= mark ? null : fault;
 }
