@@ -1,0 +1,246 @@
+"""Which activations an export stores in float16, and how a device that has it checks, chooses and leaves it."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from support import stock, webgpu
+from support.webgpu import decibels, failure, plant, stage_of
+from torch import nn
+from torch.nn import functional
+
+import latentsmith
+from latentsmith.exporters.common.capture import capture
+from latentsmith.exporters.webgpu.compiler import ir, wgsl
+from latentsmith.exporters.webgpu.compiler.evaluation import evaluate
+from latentsmith.exporters.webgpu.compiler.lowering import lower
+from latentsmith.exporters.webgpu.compiler.program import compile_graph
+from latentsmith.exporters.webgpu.compiler.simplification import simplify
+from latentsmith.exporters.webgpu.compiler.splitting import split
+from latentsmith.exporters.webgpu.weights import WeightBanks
+
+REQUEST = {"steps": 3, "guidance": 3.0, "seed": 7}
+FAULTS = {  # What is stored in place of a value.
+    "eight-bits": r"bitcast<vec4f>(bitcast<vec4u>(\1) & vec4u(0xffff0000))",
+    "one-lane": r"\1 * vec4f(1, 1, 1, 1.02)",
+}
+IMPORT = "(await import('./runtime/session.js')).Session"
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def compiled(tmp_path):
+    def compiled(stage, *others):
+        probes = [stage.inputs, *(stage.inputs | each for each in others)]
+        return compile_graph(capture(stage), WeightBanks(tmp_path), probes=probes)
+
+    return compiled
+
+
+def written(program):
+    """For each dispatch, whether its output may be float16."""
+    return ["output: array<stored" in program["shaders"][each["shader"]]["code"] for each in program["dispatches"]]
+
+
+def chain(scale):
+    """Three layers, of which the second gives `scale` times what it might."""
+    layers = [nn.Linear(32, 32, bias=False) for _ in range(3)]
+    return stage_of(lambda a, b, c, x: c(b(a(x)) * scale), *layers, x=(64, 32))
+
+
+def test_a_graph_in_bands_evaluates_to_what_pytorch_gives():
+    def network(first, norm, second, x):
+        grown = first(functional.interpolate(x, (21, 10)))
+        tokens = second(functional.silu(norm(grown))).flatten(2).transpose(1, 2)[:, None]
+        attended = functional.scaled_dot_product_attention(tokens, tokens, tokens, is_causal=True)
+        return functional.gelu(attended.mean(-1, keepdim=True) * attended, approximate="tanh") ** 3
+
+    stage = stage_of(network, nn.Conv2d(3, 8, 3, 1, 1), nn.GroupNorm(2, 8), nn.Conv2d(8, 6, 4, 3, 1), x=(1, 3, 11, 5))
+    nn.init.normal_(stage.module[1].weight)
+    graph = split(simplify(lower(capture(stage))), 4096)
+    assert sum(isinstance(node.op, ir.Moments) for node in ir.nodes(graph)) > 1
+    assert decibels(evaluate(graph, stage.inputs)["y"], stage.run()["y"]) > 110
+
+
+def test_every_function_of_the_kernels_can_be_evaluated():
+    x = ir.Node(ir.Input("x"), (), (4,))
+    source = (wgsl.KERNELS / "functions.wgsl").read_text("utf-8")
+    functions = re.findall(r"fn map_(\w+)\((.*?)\)", source)
+    graph = {name: ir.apply(name, *[x] * arguments.count(":")) for name, arguments in functions}
+    assert len(graph) > 15 and all(each.isfinite().all() for each in evaluate(graph, {"x": torch.rand(4) + 1}).values())
+
+
+@pytest.mark.parametrize(("scale", "is_narrow"), [(1e3, True), (2e4, False), (1e-3, False)])
+def test_what_is_near_either_end_of_the_range_stays_in_float32(compiled, scale, is_narrow):
+    """2e4 does not overflow on these inputs, but leaves no headroom."""
+    assert written(compiled(chain(scale))) == [True, is_narrow, False]
+
+
+def test_every_probe_counts_and_with_none_there_is_no_float16(compiled, tmp_path):
+    stage = chain(1e3)
+    assert written(compiled(stage, {"x": 20 * stage.inputs["x"]})) == [True, False, False]
+    assert "float16" not in compile_graph(capture(stage), WeightBanks(tmp_path))
+
+
+def test_times_and_statistics_keep_their_bits(compiled):
+    def network(first, norm, second, x, time):
+        angles = time * torch.linspace(1, 0.5, 8)
+        return second(norm(first(x) + torch.cat([angles.sin(), angles.cos()])[:, None, None]))
+
+    layers = nn.Conv2d(16, 16, 1), nn.GroupNorm(2, 16), nn.Conv2d(16, 16, 1)
+    program = compiled(stage_of(network, *layers, x=(1, 16, 8, 8), time=torch.tensor([999.0])))
+    assert sum(written(program)) == 2 and program["float16"]["decibels"] > 65  # The sum, and the norm's result.
+
+
+def test_a_stage_that_rounding_would_spoil_has_only_float32(compiled):
+    """A large mean leaves few bits for the deviations that the norm keeps."""
+    layers = nn.Linear(32, 32), nn.Linear(32, 32)
+    for mean, is_offered in ((1, True), (500, False)):
+        stage = stage_of(lambda a, b, x, mean=mean: b(functional.layer_norm(a(x) + mean, (32,))), *layers, x=(64, 32))
+        program = compiled(stage)
+        assert ("float16" in program) == any(written(program)) == is_offered
+
+
+def test_a_variant_that_computes_in_float16_is_kept_only_where_that_is_safe(compiled, monkeypatch):
+    monkeypatch.setattr(wgsl, "needs_float16", lambda name: name == "product-workgroup")
+    layers = [nn.Linear(32, 32, bias=False) for _ in range(4)]
+    layers[2].weight.data *= 1e5  # Its input and its output are small, but its sums are not.
+    program = compiled(stage_of(lambda a, b, c, d, x: d(c(b(a(x))) / 1e5), *layers, x=(64, 32)))
+    variants = [program["shaders"][each["shader"]]["variants"] for each in program["dispatches"]]
+    assert written(program) == [True, True, True, False]
+    assert ["product-workgroup" in each for each in variants] == [False, True, False, True]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return webgpu.write_small_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def site(model, tmp_path_factory):
+    out = tmp_path_factory.mktemp("host") / "site"
+    latentsmith.export(model, to="webgpu", out=out, size=["16x16"], no_verify=True)
+    return out
+
+
+@pytest.fixture(scope="module")
+def device(site):
+    with webgpu.on_lavapipe(site) as page:
+        yield page
+
+
+@pytest.fixture
+def load(device):
+    def load(folder=".", **options):
+        webgpu.load_beside(device, folder, runtime=".", **{"variant": "register"} | options)
+        return device
+
+    return load
+
+
+def precisions(page):
+    """Those that the model uses, by network."""
+    checks = [each for each in page.evaluate("model.test()") if "precision" in each]
+    assert not any(each["fault"] for each in checks)
+    return {each["name"].partition("-")[0]: each["precision"] for each in checks}
+
+
+@pytest.mark.browser
+def test_an_exhaustive_test_runs_every_kernel_that_the_device_offers_in_each_precision(load, site):
+    page = load()
+    checks = [each for each in page.evaluate("model.test({ exhaustive: true })") if "precision" in each]
+    assert [each["fault"] for each in checks if each["fault"]] == []
+    assert all((each["decibels"] > 100) == (each["precision"] == "float32") for each in checks)
+    shaders = [shader for path in site.glob("programs/*") for shader in json.loads(path.read_text())["shaders"]]
+    files = {name for shader in shaders if len(shader["variants"]) > 1 for name in shader["variants"]}
+    offered = {name for name in files if name.partition("-")[2] in page.evaluate("model.tuning().variants")}
+    ran = {
+        precision: {name for each in checks if each["precision"] == precision for name in each["variants"].values()}
+        for precision in ("float32", "float16")
+    }
+    assert ran["float16"] == offered and ran["float32"] == {name for name in offered if not wgsl.needs_float16(name)}
+
+
+@pytest.mark.browser
+def test_float16_draws_diffusers_image_in_less_memory(load, model, site):
+    page, pipeline = load(precision="float16"), stock.load(model, "euler")
+    found = webgpu.generate(page, prompt="a fox", sampler="euler", **REQUEST)
+    assert stock.psnr(found, stock.draw(pipeline, "a fox", size=(16, 16), **REQUEST)) >= 50
+    used = precisions(page)
+    assert used["denoiser"] == used["decoder"] == "float16" and used["sampler"] == "float32"
+    program = json.loads((site / "programs/decoder-16x16.json").read_text())
+    assert sum(program["float16"]["slots"]) < 0.6 * sum(program["slots"])
+    assert set(precisions(load(precision="float32")).values()) == {"float32"}
+
+
+@pytest.mark.browser
+def test_a_result_that_is_not_finite_goes_on_in_float32(load):
+    decode = "model.decoder(Float32Array.from({ length: 256 }, (_, at) => 1e7 * Math.sin(at))).then((y) => [...y])"
+    wanted, page = load(precision="float32").evaluate(decode), load(precision="float16")
+    assert precisions(page)["decoder"] == "float16"
+    assert page.evaluate(decode) == wanted and None not in wanted
+    assert precisions(page) == precisions(load(precision="float16")) | {"decoder": "float32"}
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_in_float16_alone_fails_its_check_and_is_not_used(load, site, name):
+    copy = shutil.copytree(site, site / name, ignore=shutil.ignore_patterns(*FAULTS))
+    text = (copy / "programs/decoder-16x16.json").read_text()
+    narrow = rf"= stored4(select(\1, {FAULTS[name]}, f32(stored(1.0001)) == 1));"
+    plant(copy, "programs/decoder-16x16.json", text, re.sub(r"= stored4\((\w+)\);", narrow, text))
+    page = load(f"./{copy.name}", precision="float16")
+    checks = page.evaluate("model.test({ precision: 'float16' })")
+    [said] = [each["fault"] for each in checks if each["fault"]]
+    assert said.startswith("The decoder-16x16 in float16 differs from PyTorch's")
+    assert (precisions(page)["decoder"], precisions(page)["denoiser"]) == ("float32", "float16")
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize(("milliseconds", "chosen"), [(9, "float16"), (12, "float32")])
+def test_float16_is_not_used_where_it_is_slower(site, milliseconds, chosen):
+    timer = f"""async () => {{
+      {IMPORT}.prototype.time = async function () {{
+        return this.program.shaders.some(({{ code }}) => code.includes("enable f16;")) ? {milliseconds} : 10;
+      }};
+    }}"""
+    with webgpu.on_lavapipe(site) as page:
+        page.evaluate(timer)
+        webgpu.load_beside(page, ".", variant="register")
+        assert precisions(page)["decoder"] == chosen
+
+
+@pytest.mark.browser
+def test_a_precision_that_the_device_lacks_is_refused(device):
+    call = "(await import('./latentsmith.js')).load('./', { precision: '%s' })"
+    assert "input: LatentsmithError: The precision is float32 or float16" in failure(device, call % "half")
+    device.evaluate("""() => {
+      const open = GPUAdapter.prototype.requestDevice;
+      GPUAdapter.prototype.requestDevice = function () { GPUAdapter.prototype.requestDevice = open; return open.call(this); };
+    }""")
+    assert "is float32 on this device, and not float16" in failure(device, call % "float16")
+
+
+@pytest.mark.browser
+def test_the_benchmark_counts_only_warm_steps_under_a_coarse_clock(load, site):
+    """A clock of 100 ms ticks, on which a step takes 130 ms, and opening a stage a minute."""
+    script = f"""async () => {{
+      const [{{ prototype }}, {{ now }}] = [{IMPORT}, performance];
+      const {{ open, run }} = prototype;
+      let time = 0;
+      performance.now = () => 100 * Math.floor(time / 100);
+      prototype.open = function (...given) {{ time += 60_000; return open.apply(this, given); }};
+      prototype.run = function (...given) {{ time += this.name.startsWith("sampler") * 130; return run.apply(this, given); }};
+      return model.benchmark().finally(() => Object.assign(prototype, {{ open, run }}) && (performance.now = now));
+    }}"""
+    speed, cost = load(precision="float16").evaluate(script), webgpu.manifest(site)["sizes"][0]["denoiser"]["cost"]
+    assert speed["secondsPerStep"] == pytest.approx(0.13, rel=0.1)
+    assert speed["gflops"] == pytest.approx(2 * cost / 0.13e9, rel=0.1)
+    assert (speed["precision"], speed["passes"], speed["size"]) == ("float16", 2, "16x16")
+    assert all(each in speed["text"] for each in (speed["adapter"], "shader-f16", "GFLOPS", "product-register"))
