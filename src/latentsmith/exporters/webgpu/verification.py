@@ -19,7 +19,8 @@ EMULATED_OPERATIONS = 3e10  # An emulator on two cores checks about this many in
 PATIENT_MINUTES = 3
 # An export is run by its own JavaScript, which may be older than this, so only the public module is called.
 CHECK = """async ({ weightsUrl, tests }) => {
-  const model = await (await import("./latentsmith.js")).load("./", { weightsUrl, cache: false });
+  const { load } = await import("./latentsmith.js");
+  const model = await load("./", { weightsUrl, cache: false, memory: "high" });
   const checks = [];
   for (const test of tests) checks.push(...(await model.test(test)).map((each) => ({ variant: test.variant, ...each })));
   model.dispose();

@@ -1,7 +1,8 @@
 // A loaded export: its weights at hand, and its stages ready to be opened.
 
 /** @import { LoadOptions, Tensors } from "../latentsmith.js" */
-/** @import { Inputs, Opening } from "./session.js" */
+/** @import { Choice } from "./precision.js" */
+/** @import { Inputs } from "./session.js" */
 /** @import { Manifest, Stage } from "./types.js" */
 
 import { budgetOf, Needs } from "./budget.js";
@@ -12,8 +13,8 @@ import { readCode, scheduleParts } from "./inventory.js";
 import { Kernels } from "./kernels.js";
 import { folderUrl, nameOf, partsOf, readManifest, stagesOf } from "./manifest.js";
 import { sizeOf, sum } from "./numbers.js";
+import { Precisions, StageSession } from "./precision.js";
 import { Residence } from "./residence.js";
-import { Session } from "./session.js";
 import { Tokenizer } from "./tokenizer.js";
 
 export class Pipeline {
@@ -32,6 +33,7 @@ export class Pipeline {
     this.gpu = kernels.gpu;
     this.kernels = kernels;
     this.parts = parts;
+    this.precisions = new Precisions(this, options.precision);
     this.residence = new Residence(this.gpu, parts, needs, options);
   }
 
@@ -98,13 +100,13 @@ export class Pipeline {
    * Opens a stage for as long as `use` takes.
    * @template T
    * @param {Stage} stage
-   * @param {Opening} options
-   * @param {(session: Session) => Promise<T>} use
+   * @param {Choice} options
+   * @param {(session: StageSession) => Promise<T>} use
    */
   async within(stage, options, use) {
     await this.gpu.settled();
     return this.residence.lend(stage, options.signal, async (weights, commit) => {
-      const session = new Session(stage.name, this.kernels, this.programs[stage.name], weights);
+      const session = new StageSession(this.precisions, stage, weights);
       try {
         await session.open(options);
         commit();
