@@ -14,9 +14,11 @@ from latentsmith.compute.devices import Placement, release_memory
 from latentsmith.events import jobs
 from latentsmith.exporters.common import capture
 from latentsmith.exporters.common.capture import Stage, Tensors, relative_error, require_finite
-from latentsmith.exporters.webgpu.compiler.program import compile_graph
+from latentsmith.exporters.webgpu.compiler.precision import settle
+from latentsmith.exporters.webgpu.compiler.program import Program, compile_graph
 from latentsmith.exporters.webgpu.manifest import PROGRAMS, WEIGHTS
 from latentsmith.exporters.webgpu.matrices import round_weights
+from latentsmith.exporters.webgpu.probes import probes_of
 from latentsmith.exporters.webgpu.shards import Shard, write_shards
 from latentsmith.exporters.webgpu.weights import WeightBanks
 from latentsmith.files.tensor_files import tensor_bytes
@@ -53,7 +55,7 @@ class NetworkWriter:
         """Compile the stages of one network, by name, and record what PyTorch gives with the weights rounded alike."""
         first, weights = next(iter(stages.values())), WeightBanks(self.folder / WEIGHTS)
         network = first.name
-        entries = [self._compile(name, stage, weights, bits) for name, stage in stages.items()]
+        programs = [self._compile(name, stage, weights, bits, stage is first) for name, stage in stages.items()]
         self.networks[network] = weights.finish()
         jobs.note(f"Running {network} in PyTorch, for the checks")
         exact = first.run() if bits < 16 else None
@@ -63,14 +65,18 @@ class NetworkWriter:
             error = max(1e-10, *(relative_error(results[0][name], exact[name]) for name in exact))
             self.networks[network]["quantizedDecibels"] = self.losses[network] = round(-20 * math.log10(error), 1)
         written = {}
-        for entry, (name, stage), result in zip(entries, stages.items(), results, strict=True):
+        for program, (name, stage), result in zip(programs, stages.items(), results, strict=True):
+            entry = self._program(name, stage, settle(name, program, result))
             entry["check"] = {"inputs": self._tensors(stage.inputs), "outputs": self._tensors(result)}
             written[name] = CompiledStage(entry, stage.inputs, result)
         return written
 
-    def _compile(self, name: str, stage: Stage, weights: WeightBanks, bits: int) -> dict[str, Any]:
+    def _compile(self, name: str, stage: Stage, weights: WeightBanks, bits: int, is_first: bool) -> Program:
         jobs.note(f"Compiling {name}")
-        program, path = compile_graph(capture.capture(stage), weights, bits), f"{PROGRAMS}/{name}.json"
+        return compile_graph(capture.capture(stage), weights, bits, probes_of(stage, is_first))
+
+    def _program(self, name: str, stage: Stage, program: Program) -> dict[str, Any]:
+        path = f"{PROGRAMS}/{name}.json"
         (self.folder / path).write_text(json.dumps(program, separators=(",", ":")), encoding="utf-8")
         cost = sum(dispatch["cost"] for dispatch in program["dispatches"])
         return {"name": name, "network": stage.name, "program": path, "cost": cost}

@@ -11,15 +11,17 @@ LATE = 0.05  # Of the example's time, which is near the first step's. That is ne
 CONTRAST = 2
 
 
-def probes_of(stage: Stage) -> list[Tensors]:
-    """Its example, and one as unlike that as it is likely to be given. The sampler has none, and so stays in float32."""
-    if stage.name == "sampler":
-        return []
+def probes_of(stage: Stage, is_first: bool) -> list[Tensors]:
+    """Each costs a pass, so only a network's first stage has one besides its example. The sampler stays in float32."""
+    probes = [stage.inputs, stage.inputs | _unlike(stage)] if is_first else [stage.inputs]
+    on_device = [{name: each.to(stage.device) for name, each in probe.items()} for probe in probes]
+    return [] if stage.name == "sampler" else on_device
+
+
+def _unlike(stage: Stage) -> Tensors:
+    """Inputs as unlike the example's as the stage is likely to be given."""
     if isinstance(stage.module, TextEncoder):
-        changed = stage.module.tokenize([LONG_PROMPT])
-    elif isinstance(stage.module, Denoiser):
-        changed = {"time": LATE * stage.inputs["time"]}
-    else:
-        changed = {name: CONTRAST * each for name, each in stage.inputs.items()}
-    probes = stage.inputs, stage.inputs | changed
-    return [{name: each.to(stage.device) for name, each in probe.items()} for probe in probes]
+        return stage.module.tokenize([LONG_PROMPT])
+    if isinstance(stage.module, Denoiser):
+        return {"time": LATE * stage.inputs["time"]}
+    return {name: CONTRAST * each for name, each in stage.inputs.items()}

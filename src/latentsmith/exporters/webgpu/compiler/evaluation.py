@@ -26,7 +26,7 @@ FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
 def evaluate(
     graph: Graph, inputs: Tensors, watch: Callable[[Node, torch.Tensor], torch.Tensor] = lambda _, value: value
 ) -> Tensors:
-    """In float32 on the inputs' device, with weights that are not rounded. `watch` may replace each value."""
+    """In float32 on the inputs' device, with weights rounded as an export's are. `watch` may replace each value."""
     device, order = next(iter(inputs.values())).device, list(ir.nodes(graph))
     uses = Counter([*graph.values(), *(each for node in order for each in node.inputs)])
     values: dict[Node, torch.Tensor] = {}
@@ -46,7 +46,7 @@ def _compute(node: Node, inputs: Tensors, given: list[torch.Tensor]) -> torch.Te
         case ir.Input(name):
             return inputs[name]
         case ir.Lookup(ids, table):
-            return table[inputs[ids].long().to(table.device)]
+            return table[inputs[ids].long().to(table.device)].half()
         case ir.Constant(value):
             return value
         case ir.Scalar(number):
@@ -66,9 +66,8 @@ def _compute(node: Node, inputs: Tensors, given: list[torch.Tensor]) -> torch.Te
         case ir.Product():
             return _product(node, node.op, *given)
         case ir.Attention(scale):
-            query, key, value, *bias = (
-                each[(None,) * (4 - each.dim())] for each in given
-            )  # Fused kernels take 4 axes.
+            with_batch = (each[(None,) * (4 - each.dim())] for each in given)  # Or it would store the scores.
+            query, key, value, *bias = with_batch
             return functional.scaled_dot_product_attention(query, key, value, *bias, scale=scale)
         case ir.Normalise(centred, epsilon):
             return (functional.layer_norm if centred else functional.rms_norm)(given[0], node.shape[-1:], eps=epsilon)
@@ -83,7 +82,7 @@ def _compute(node: Node, inputs: Tensors, given: list[torch.Tensor]) -> torch.Te
 
 
 def _product(node: Node, op: ir.Product, source: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    weight = torch.cat(op.matrix.pieces).to(source)
+    weight = op.matrix.values(source.device)
     source = source[..., : weight.shape[1]]
     if window := op.window:
         image = source.movedim(-1, -3)

@@ -11,10 +11,10 @@ from latentsmith.exporters.webgpu.compiler.fusion import fuse
 from latentsmith.exporters.webgpu.compiler.layout import lay_out
 from latentsmith.exporters.webgpu.compiler.lowering import lower
 from latentsmith.exporters.webgpu.compiler.memory import plan_memory, schedule
-from latentsmith.exporters.webgpu.compiler.precision import Narrowed, narrow
+from latentsmith.exporters.webgpu.compiler.precision import narrow
 from latentsmith.exporters.webgpu.compiler.simplification import simplify
 from latentsmith.exporters.webgpu.compiler.splitting import split, too_large
-from latentsmith.exporters.webgpu.compiler.tasks import MAX_RANK, Buffer, Port
+from latentsmith.exporters.webgpu.compiler.tasks import MAX_RANK, Buffer, Port, Routine
 from latentsmith.exporters.webgpu.compiler.tiling import tile
 from latentsmith.exporters.webgpu.weights import WeightBanks
 
@@ -27,7 +27,8 @@ def compile_graph(
     """The weights that the program reads are added to `weights`, unless they are there already.
 
     `probes` are real inputs, on the device that is to run them. They show which activations may be stored in float16.
-    With none, the program has only float32. `tiled` is for half of a VAE, whose large images are computed in tiles.
+    The program then goes through `precision.settle`. With none, it has only float32.
+    `tiled` is for half of a VAE, whose large images are computed in tiles.
     """
     graph = simplify(lower(captured, bits))
     graph = split(tile(graph, weights.limit) if tiled else graph, weights.limit)
@@ -39,11 +40,11 @@ def compile_graph(
         for buffer in (*task.reads, task.output.buffer):
             if 4 * buffer.size > weights.limit:
                 raise too_large(f"{buffer.size} values", weights.limit)
-    return _emit(narrow(graph, laid_out, routine, probes), weights)
+    return _emit(routine, weights, *narrow(graph, laid_out, routine, probes))
 
 
-def _emit(narrowed: Narrowed, weights: WeightBanks) -> Program:
-    routine, plan = narrowed.routine, plan_memory(narrowed.routine)
+def _emit(routine: Routine, weights: WeightBanks, narrowed: set[Buffer], outputs: Tensors) -> Program:
+    plan = plan_memory(routine)
 
     def locate(buffer: Buffer) -> tuple[int, int]:
         """Its binding and its start in floats. The banks of weights are numbered after the slots."""
@@ -66,17 +67,16 @@ def _emit(narrowed: Narrowed, weights: WeightBanks) -> Program:
         places = {buffer: locate(buffer) for buffer in (*task.reads, task.output.buffer)}
         dispatches.append(
             {
-                "shader": shaders.setdefault(wgsl.shader(task, kernel, narrowed.buffers), len(shaders)),
+                "shader": shaders.setdefault(wgsl.shader(task, kernel, narrowed), len(shaders)),
                 "bindings": [places[buffer][0] for buffer in (*task.reads, task.output.buffer)],
                 "job": wgsl.job(task, kernel, {buffer: start for buffer, (_, start) in places.items()}),
                 "groups": list(kernel.variants.values()),
                 "cost": kernel.cost,
             }
         )
-    float16 = {"slots": plan.sizes_with(narrowed.buffers), "decibels": narrowed.decibels}
     return {
         "slots": plan.sizes,
-        **({"float16": float16} if narrowed.buffers else {}),
+        **({"float16": {"slots": plan.sizes_with(narrowed), "outputs": outputs}} if narrowed else {}),
         "inputs": {name: describe(port) for name, port in routine.inputs.items()},
         "outputs": {name: describe(port) for name, port in routine.outputs.items()},
         "shaders": [asdict(shader) for shader in shaders],

@@ -82,11 +82,6 @@ def _fields(file: str) -> list[tuple[str, str]]:
     return [(name, codes[kind]) for name, kind in re.findall(r"^ +(\w+): (\w+),", members, re.MULTILINE)]
 
 
-@cache
-def needs_float16(file: str) -> bool:
-    return "enable f16;" in (KERNELS / f"{file}.wgsl").read_text("utf-8")
-
-
 def _element(access: Access) -> str:
     return "vec4f" if access.form == "vector" else "f32"
 

@@ -9,10 +9,6 @@ import { bindingsOf, FEATURES, join, matrixConstants, named, supports } from "./
 import { Store } from "./store.js";
 import { Tuner } from "./tuner.js";
 
-/** @param {Variant} [variant] */
-export const requireVariant = (variant) =>
-  requireInput(variant === undefined || typeof variant === "string", 'The variant is a name, such as "register".');
-
 /** @param {string} file "product-register" is the variant "register". */
 export const variantOf = (file) => file.slice(file.indexOf("-") + 1);
 

@@ -8,7 +8,6 @@
 /** @import { Weights } from "./weights.js" */
 
 import { LatentsmithError, requireInput } from "./errors.js";
-import { recall, remember } from "./kernels.js";
 import { decibelsOf, sum } from "./numbers.js";
 import { Session } from "./session.js";
 
@@ -23,6 +22,9 @@ const TYPES = { float32: { stored: "f32", stored4: "vec4f" }, float16: { stored:
 const TIE = 1.05; // Within the noise of a timing, float16 wins for its memory.
 const TIMED_KINDS = 2;
 
+/** @type {Record<Precision, WeakMap<Program, Program>>} A session plans each program once, and knows it by identity. */
+const typed = { float32: new WeakMap(), float16: new WeakMap() };
+
 /**
  * The program with real types in place of `stored` and `stored4`.
  * @param {Program} program
@@ -30,13 +32,17 @@ const TIMED_KINDS = 2;
  * @returns {Program}
  */
 export function inPrecision(program, precision) {
+  const known = typed[precision].get(program);
+  if (known) return known;
   const shaders = program.shaders.map((shader) => {
     const code = shader.code.replace(/\bstored4?\b/g, (type) => TYPES[precision][/** @type {"stored"} */ (type)]);
     if (precision === "float32" || code === shader.code) return { ...shader, code };
     const kind = /^alias \w+ = stored/m.test(shader.code) ? `${shader.kind} in float16` : shader.kind;
     return { ...shader, kind, code: `enable f16;\n${code}` };
   });
-  return { ...program, shaders, slots: (precision === "float16" && program.float16?.slots) || program.slots };
+  const made = { ...program, shaders, slots: (precision === "float16" && program.float16?.slots) || program.slots };
+  typed[precision].set(program, made);
+  return made;
 }
 
 /**
@@ -72,7 +78,7 @@ export async function compare(session, stage, parts, signal) {
  * @param {Parts} parts
  * @param {AbortSignal} [signal]
  */
-export async function fetchTensors(named, parts, signal) {
+async function fetchTensors(named, parts, signal) {
   /** @type {Tensors} */
   const tensors = {};
   for (const [name, each] of Object.entries(named)) tensors[name] = new Float32Array(await parts.join(each, signal));
@@ -132,7 +138,7 @@ export class Precisions {
    * @param {Opening} opening
    */
   async #passes(stage, weights, opening) {
-    const { gpu, kernels, manifest, parts, programs } = this.pipeline;
+    const { kernels, manifest, parts, programs } = this.pipeline;
     const [program, { signal }] = [programs[stage.name], opening];
     /** @type {(given: Program, use: (session: Session) => Promise<number>) => Promise<number>} */
     const measure = async (given, use) => {
@@ -145,7 +151,7 @@ export class Precisions {
       }
     };
     const time = (/** @type {Precision} */ precision) =>
-      measure(heaviest(inPrecision(program, precision), program), (session) => session.time(signal));
+      measure(inPrecision(heaviest(program), precision), (session) => session.time(signal));
     const match = (/** @type {Session} */ session) => compare(session, stage, parts, signal).then((it) => it.decibels);
     const trials = {
       fast: async () => this.asked === "float16" || (await time("float16")) <= TIE * (await time("float32")),
@@ -153,11 +159,9 @@ export class Precisions {
     };
     try {
       for (const [name, trial] of Object.entries(trials)) {
-        const settings = [manifest.files[stage.program], this.asked, opening.variant ?? kernels.forced];
-        const key = `latentsmith: float16 is ${name} for ${settings} on ${gpu.adapter.name}`;
-        const verdict = recall(key) || String(await trial());
-        remember(key, verdict);
-        if (verdict !== "true") return false;
+        const key = `float16 is ${name}: ${[manifest.files[stage.program], this.asked, opening.variant ?? kernels.forced]}`;
+        if (kernels.store.recall(key) === undefined) kernels.store.remember(key, await trial());
+        if (!kernels.store.recall(key)) return false;
       }
       return true;
     } catch (error) {
@@ -171,19 +175,26 @@ export class Precisions {
 /**
  * A program of only the costliest dispatch of the kinds that do most of the work, with only the scratch that those use.
  * @param {Program} program
- * @param {Program} original Its kinds are the same in each precision.
  * @returns {Program}
  */
-function heaviest(program, { shaders }) {
+function heaviest(program) {
+  const { shaders, slots } = program;
   /** @type {Map<string, Dispatch[]>} */
   const kinds = new Map(shaders.map(({ kind }) => [kind, []]));
   for (const each of program.dispatches.toSorted((first, second) => second.cost - first.cost))
     kinds.get(shaders[each.shader].kind)?.push(each);
   const total = (/** @type {Dispatch[]} */ list) => sum(list.map((each) => each.cost));
   const lists = [...kinds.values()].sort((first, second) => total(second) - total(first));
-  const dispatches = lists.slice(0, TIMED_KINDS).map(([costliest]) => costliest);
-  const used = dispatches.flatMap((each) => each.bindings);
-  return { ...program, dispatches, slots: program.slots.map((size, slot) => (used.includes(slot) ? size : 16)) };
+  const chosen = lists.slice(0, TIMED_KINDS).map(([costliest]) => costliest);
+  const bound = chosen.flatMap((each) => each.bindings);
+  const only = (/** @type {number[]} */ sizes) => sizes.map((size, slot) => (bound.includes(slot) ? size : 16));
+  return {
+    ...program,
+    shaders: chosen.map((each) => shaders[each.shader]),
+    dispatches: chosen.map((each, shader) => ({ ...each, shader })),
+    slots: only(slots),
+    float16: program.float16 && { ...program.float16, slots: only(program.float16.slots) },
+  };
 }
 
 /** A session in the precision that suits the device. If a result is not finite in float16, it goes on in float32. */
