@@ -56,7 +56,8 @@ function* everyChoice({ kernels, precisions, programs }, stage, fixed, seen) {
       const files = offers.map((offered) => offered.find((file) => variantOf(file) === variant) ?? offered[0]);
       const before = seen.size;
       seen.add(`${stage.name} ${precision}`);
-      for (const [place, file] of files.entries()) seen.add(`${stage.network} ${precision} ${shaders[place].kind} ${file}`);
+      for (const [place, file] of files.entries())
+        seen.add(`${stage.network} ${precision} ${shaders[place].kind} ${file}`);
       if (seen.size > before) yield { precision, variant };
     }
   }
