@@ -52,9 +52,8 @@ def test_the_folder_records_its_check_and_names_no_path(site, model):
     verdict = json.loads((site / "verification.json").read_text())
     stages = [f"{stage}-{size}" for size in SIZES for stage in ("denoiser", "sampler", "decoder", "image_encoder")]
     names = ["tokenizer of text_encoder", "noise", "text_encoder", *stages]
-    assert [(s["name"], s["variant"]) for s in verdict["stages"]] == [
-        (n, v) for v in verification.VARIANTS for n in names
-    ]
+    assert [each["name"] for each in verdict["stages"] if each["variant"] in (None, "register")] == names
+    assert {"workgroup", "subgroups"} <= {each["variant"] for each in verdict["stages"]}
     assert verdict["verified"] and min(stage["decibels"] or 999 for stage in verdict["stages"]) > 100
     texts = [path.read_bytes() for path in site.rglob("*.*") if path.suffix != ".bin"]
     assert not any(str(model.parent).encode() in text for text in texts)
@@ -75,7 +74,7 @@ def test_planted_faults_fail_verify(cli, copy):
     plant(copy, "runtime/pipeline.js", "stagesOf(manifest)", "manifest.encoders")  # One stage is enough to compile.
     done = cli("verify", copy, "--json")
     failed = {(stage["name"], stage["variant"]) for stage in done.json["stages"] if stage["fault"]}
-    assert {name for name, variant in failed if variant == "register"} == {"tokenizer of text_encoder", "noise"}
+    assert {name for name, variant in failed if variant in (None, "register")} == {"tokenizer of text_encoder", "noise"}
     assert ("text_encoder", "workgroup") in failed
     assert done.code == 2 and "failed its check" in done.err
     assert not json.loads((copy / "verification.json").read_text())["verified"]

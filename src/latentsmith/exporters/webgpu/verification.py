@@ -22,7 +22,9 @@ CHECK = """async ({ weightsUrl, tests }) => {
   const { load } = await import("./latentsmith.js");
   const model = await load("./", { weightsUrl, cache: false, memory: "high" });
   const checks = [];
-  for (const test of tests) checks.push(...(await model.test(test)).map((each) => ({ variant: test.variant, ...each })));
+  for (const test of tests) {
+    for (const check of await model.test(test)) checks.push({ variant: test.variant, ...check });
+  }
   model.dispose();
   return checks;
 }"""

@@ -23,7 +23,9 @@ def narrow(graph: Graph, laid_out: Routine, fused: Routine, probes: Sequence[Ten
     if not probes:
         return set(), {}
     values, ports = _values(laid_out), {port.buffer for port in (*fused.inputs.values(), *fused.outputs.values())}
-    stored = {each: values[each] for task in fused.tasks if (each := task.output.buffer) in values and each not in ports}
+    stored = {
+        each: values[each] for task in fused.tasks if (each := task.output.buffer) in values and each not in ports
+    }
     suited = _activations(graph).intersection(stored.values())
 
     def watch(node: Node, value: torch.Tensor) -> torch.Tensor:
@@ -54,7 +56,7 @@ def _is_in_range(value: torch.Tensor) -> bool:
 
 
 def _activations(graph: Graph) -> set[Node]:
-    """What follows from a layer's result. Times, masks and token ids do not, and like statistics they need more bits."""
+    """What follows from a layer's result, but for a norm's statistics. Those need more bits, as times and masks do."""
     found: set[Node] = set()
     for node in ir.nodes(graph):
         is_layer = isinstance(node.op, ir.Product | ir.Attention | ir.Normalise)

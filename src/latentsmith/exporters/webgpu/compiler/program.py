@@ -1,6 +1,6 @@
 """The passes in order, and their result: a program, as the JSON that the runtime reads."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -11,26 +11,34 @@ from latentsmith.exporters.webgpu.compiler.fusion import fuse
 from latentsmith.exporters.webgpu.compiler.layout import lay_out
 from latentsmith.exporters.webgpu.compiler.lowering import lower
 from latentsmith.exporters.webgpu.compiler.memory import plan_memory, schedule
+from latentsmith.exporters.webgpu.compiler.pairing import pair
 from latentsmith.exporters.webgpu.compiler.precision import narrow
 from latentsmith.exporters.webgpu.compiler.simplification import simplify
 from latentsmith.exporters.webgpu.compiler.splitting import split, too_large
 from latentsmith.exporters.webgpu.compiler.tasks import MAX_RANK, Buffer, Port, Routine
 from latentsmith.exporters.webgpu.compiler.tiling import tile
+from latentsmith.exporters.webgpu.matrices import Rounding
 from latentsmith.exporters.webgpu.weights import WeightBanks
 
 Program = dict[str, Any]  # `Program` of site/runtime/types.d.ts.
 
 
 def compile_graph(
-    captured: Captured, weights: WeightBanks, bits: int = 16, probes: Sequence[Tensors] = (), tiled: bool = False
+    captured: Captured,
+    weights: WeightBanks,
+    rounding: Rounding = 16,
+    probes: Sequence[Tensors] = (),
+    tiled: bool = False,
+    paired: Collection[str] = (),
 ) -> Program:
     """The weights that the program reads are added to `weights`, unless they are there already.
 
     `probes` are real inputs, on the device that is to run them. They show which activations may be stored in float16.
     The program then goes through `precision.settle`. With none, it has only float32.
     `tiled` is for half of a VAE, whose large images are computed in tiles.
+    With `paired` inputs it is a program for two, as `pairing` makes it.
     """
-    graph = simplify(lower(captured, bits))
+    graph = pair(simplify(lower(captured, rounding)), paired)
     graph = split(tile(graph, weights.limit) if tiled else graph, weights.limit)
     laid_out = lay_out(graph)
     routine = schedule(fuse(laid_out))

@@ -214,6 +214,8 @@ export interface Model {
   test(options?: TestOptions): Promise<Check[]>;
   /** Which kernels this device uses. */
   tuning(): Tuning;
+  /** Times the steps of an image, once they are compiled and tuned: two steps, or about a second of them. */
+  benchmark(options?: StageOptions): Promise<Speed>;
   /** Gives the GPU's memory back. The model cannot be used afterwards. */
   dispose(): void;
 }

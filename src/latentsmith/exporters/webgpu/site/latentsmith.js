@@ -6,6 +6,7 @@ import { checkAll } from "./runtime/checks.js";
 import { generate } from "./runtime/generate.js";
 import { denoiserOf, folderUrl, imageEncoderOf, infoOf, readManifest } from "./runtime/manifest.js";
 import { Pipeline } from "./runtime/pipeline.js";
+import { benchmark } from "./runtime/speed.js";
 import { countTokens } from "./runtime/tokenizer.js";
 
 export { LatentsmithError } from "./runtime/errors.js";
@@ -41,6 +42,7 @@ export const load = async (url = "./", options = {}) => {
     },
     test: (settings = {}) => checkAll(pipeline, settings),
     tuning: () => pipeline.kernels.report(),
+    benchmark: (settings = {}) => benchmark(pipeline, settings),
     dispose: () => pipeline.gpu.dispose(),
   };
 };

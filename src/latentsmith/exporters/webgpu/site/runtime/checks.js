@@ -40,25 +40,29 @@ export async function checkAll(pipeline, { signal, onCheck, variant, precision, 
 }
 
 /**
- * Each precision, with each variant that would run a kernel which the stage's network has not yet run in it.
- * So a network's first stage is run in all, and another size of it may be run only once.
+ * Each precision, with the plain kernels and then with each other variant. An emulator takes seconds to compile a
+ * shader, so there a variant is run only once for each kind: in the costliest shader of the first stage that has it.
  * @param {Pipeline} pipeline
  * @param {Stage} stage
  * @param {Choice} fixed
  * @param {Set<string>} seen It is added to.
  * @returns {Generator<Choice>}
  */
-function* everyChoice({ kernels, precisions, programs }, stage, fixed, seen) {
+function* everyChoice({ gpu, kernels, precisions, programs }, stage, fixed, seen) {
+  const [plain, ...others] = fixed.variant ? [fixed.variant] : kernels.variants;
+  const { dispatches } = programs[stage.name];
+  const byCost = new Set(dispatches.toSorted((first, second) => second.cost - first.cost).map((each) => each.shader));
   for (const precision of fixed.precision ? [fixed.precision] : precisions.of(stage)) {
+    yield { precision, variant: plain };
     const { shaders } = inPrecision(programs[stage.name], precision);
-    const offers = shaders.map((shader) => kernels.offered(shader).map((place) => shader.variants[place]));
-    for (const variant of fixed.variant ? [fixed.variant] : kernels.variants) {
-      const files = offers.map((offered) => offered.find((file) => variantOf(file) === variant) ?? offered[0]);
-      const before = seen.size;
-      seen.add(`${stage.name} ${precision}`);
-      for (const [place, file] of files.entries())
-        seen.add(`${stage.network} ${precision} ${shaders[place].kind} ${file}`);
-      if (seen.size > before) yield { precision, variant };
+    for (const variant of others) {
+      const only = [...byCost].filter((place) => {
+        const shader = shaders[place];
+        const key = `${shader.kind}, ${precision}, ${variant}`;
+        const isOffered = kernels.offered(shader).some((each) => variantOf(shader.variants[each]) === variant);
+        return isOffered && !(gpu.adapter.isEmulated && seen.has(key)) && seen.add(key);
+      });
+      if (only.length) yield { precision, variant, only };
     }
   }
 }

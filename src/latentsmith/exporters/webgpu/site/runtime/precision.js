@@ -11,7 +11,10 @@ import { LatentsmithError, requireInput } from "./errors.js";
 import { decibelsOf, sum } from "./numbers.js";
 import { Session } from "./session.js";
 
-/** @typedef {Opening & { precision?: Precision }} Choice A `precision` is used as it is, with no trial or fallback. */
+/**
+ * A `precision` is used as it is, with no trial or fallback. If `only` lists some shaders, the rest use the plain kernel.
+ * @typedef {Opening & { precision?: Precision, only?: number[] }} Choice
+ */
 
 // An error of a thousandth. Float32 sums in another order leave about a hundredth of that.
 export const FLOAT32_DECIBELS = 60;
@@ -197,6 +200,19 @@ function heaviest(program) {
   };
 }
 
+/**
+ * @param {Program} program
+ * @param {number[]} [only] The shaders that keep their variants.
+ * @returns {Program}
+ */
+function restricted(program, only) {
+  if (!only) return program;
+  const shaders = program.shaders.map((each, at) =>
+    only.includes(at) ? each : { ...each, variants: [each.variants[0]] },
+  );
+  return { ...program, shaders };
+}
+
 /** A session in the precision that suits the device. If a result is not finite in float16, it goes on in float32. */
 export class StageSession extends Session {
   /** @type {Session | undefined} While this does the work, the float32 session has no scratch memory. */
@@ -211,7 +227,7 @@ export class StageSession extends Session {
    */
   constructor(precisions, stage, weights) {
     const { kernels, programs } = precisions.pipeline;
-    super(stage.name, kernels, inPrecision(programs[stage.name], "float32"), weights);
+    super(stage.name, kernels, programs[stage.name], weights);
     this.precisions = precisions;
     this.stage = stage;
   }
@@ -226,9 +242,11 @@ export class StageSession extends Session {
     const { precisions, stage } = this;
     this.#choice = choice;
     const precision = choice.precision ?? (await precisions.choose(stage, this.weights, choice));
-    if (precision === "float32" || !precisions.of(stage).includes(precision)) return super.open(choice);
-    const program = inPrecision(precisions.pipeline.programs[stage.name], precision);
-    this.#narrow = new Session(this.name, this.kernels, program, this.weights);
+    const isNarrow = precision === "float16" && precisions.of(stage).includes(precision);
+    const program = restricted(precisions.pipeline.programs[stage.name], choice.only);
+    this.program = inPrecision(program, "float32");
+    if (!isNarrow) return super.open(choice);
+    this.#narrow = new Session(this.name, this.kernels, inPrecision(program, precision), this.weights);
     await this.#narrow.open(choice);
   }
 
