@@ -17,6 +17,7 @@ from latentsmith.exporters.common.capture import Stage, Tensors
 from latentsmith.exporters.webgpu import sampler
 from latentsmith.exporters.webgpu.manifest import PROGRAMS, SITE, WEIGHTS
 from latentsmith.exporters.webgpu.networks import CompiledStage, NetworkWriter
+from latentsmith.exporters.webgpu.pairs import guided
 from latentsmith.exporters.webgpu.references import ReferencePlan
 from latentsmith.exporters.webgpu.shards import write_shards
 from latentsmith.exporters.webgpu.tokenizers import describe_tokenizer
@@ -49,12 +50,10 @@ class SiteBuilder:
         """Gives the manifest's fields."""
         copy_site(self.folder)
         (self.folder / PROGRAMS).mkdir()
-        spec, encoders = self.family.defaults, [self._text_encoder(encoder) for encoder in self.family.text.encoders]
-        text = {
-            name: torch.cat([each.outputs[name] for each in encoders if name in each.outputs], -1)
-            for name in self.family.text.shapes
-        }
-        denoisers, decoders = self._denoiser(text), self._decoder()
+        spec = self.family.defaults
+        encoders, negatives = zip(*map(self._text_encoder, self.family.text.encoders), strict=True)
+        denoisers = self._denoiser(_joined([each.outputs for each in encoders]), _joined(negatives))
+        decoders = self._decoder()
         stages = {"sampler": self._sampler(decoders[self.sizes[0]]), "decoder": decoders}
         stages["imageEncoder"] = self._image_encoder(decoders)
         noise = torch.randn(NOISE_COUNT, generator=torch.Generator().manual_seed(NOISE_SEED))
@@ -77,14 +76,17 @@ class SiteBuilder:
         }
 
     @jobs.stage("Exporting a text encoder")
-    def _text_encoder(self, spec: TextEncoderSpec) -> CompiledStage:
+    def _text_encoder(self, spec: TextEncoderSpec) -> tuple[CompiledStage, Tensors]:
+        """And what it gives for the empty prompt, if the model is guided against a negative one."""
         encoder, name = self.writer.load(spec.load, spec.empty()), spec.files.folder
         tokenizer = write_shards(self.folder / WEIGHTS, json.dumps(describe_tokenizer(encoder)).encode())
         written = self.writer.write({name: capture.text_stage(name, encoder)}, self.bits)[name]
-        return written._replace(entry=written.entry | {"tokenizer": tokenizer})
+        is_guided = self.family.defaults.guided == "against negative"
+        negative = capture.text_stage(name, encoder, "").run() if is_guided else {}
+        return written._replace(entry=written.entry | {"tokenizer": tokenizer}), negative
 
     @jobs.stage("Exporting the denoiser")
-    def _denoiser(self, text: Tensors) -> dict[Size, dict[str, Any]]:
+    def _denoiser(self, text: Tensors, negative: Tensors) -> dict[Size, dict[str, Any]]:
         """Each size's entries: a stage with no references, and one for each number of them."""
         denoiser = self.writer.load(self.family.load_denoiser, self.family.empty_denoiser())
         counts = range(self.references.most + 1)
@@ -93,10 +95,10 @@ class SiteBuilder:
             for size in self.sizes
             for count in counts
         }
-        stages = {
-            name: capture.denoiser_stage(self.family, denoiser, size, text=text, references=count)
-            for (size, count), name in names.items()
-        }
+        stages = {}
+        for (size, count), name in names.items():
+            stage = capture.denoiser_stage(self.family, denoiser, size, text=text, references=count)
+            stages[name] = guided(stage, self.family, size, negative)
         written = self.writer.write(stages, self.bits)
         entries = {size: [written[names[size, count]].entry for count in counts] for size in self.sizes}
         return {size: {"denoiser": plain, "withReferences": others} for size, (plain, *others) in entries.items()}
@@ -143,6 +145,12 @@ class SiteBuilder:
             "settings": {"prompt": settings(is_negative=False), "negative": settings(is_negative=True)},
             "schedules": sampler.write_schedules(self.folder / WEIGHTS, self.family, size),
         }
+
+
+def _joined(outputs: Sequence[Tensors]) -> Tensors:
+    """What several text encoders give under one name is joined, feature after feature."""
+    names = dict.fromkeys(name for each in outputs for name in each)
+    return {name: torch.cat([each[name] for each in outputs if name in each], -1) for name in names}
 
 
 def _named(network: str, size: Size) -> str:
