@@ -26,13 +26,17 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
       late = added(late, queries, key_block(head, token + 4, step));
     }
     let new_peak = max(peak, max(peak_of(early), peak_of(late)));
-    let kept = share_of(peak, new_peak);
-    peak = new_peak;
+    if any(new_peak > peak + SLACK) {
+      let kept = share_of(peak, new_peak);
+      peak = new_peak;
+      total *= kept;
+      for (var step = 0u; step < SLICE; step++) { sums[step] = scaled(sums[step], kept); }
+    }
     early = shares_of(early, peak);
     late = shares_of(late, peak);
-    total = total * kept + total_of(early) + total_of(late);
+    total += total_of(early) + total_of(late);
     for (var step = 0u; step < SLICE; step++) {
-      let sum = added(scaled(sums[step], kept), early, value_block(head, token, slice + step));
+      let sum = added(sums[step], early, value_block(head, token, slice + step));
       sums[step] = added(sum, late, value_block(head, token + 4, slice + step));
     }
   }

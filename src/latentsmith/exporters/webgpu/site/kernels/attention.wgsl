@@ -76,13 +76,17 @@ fn value_block(head: Head, first: u32, step: u32) -> mat4x4f {
   return transpose(mat4x4f(vec4f(value[at.x]), vec4f(value[at.y]), vec4f(value[at.z]), vec4f(value[at.w])));
 }
 
-// `sum + a * b`, in an order that makes every operation a multiply-add.
+fn added_column(sum: vec4f, a: mat4x4f, b: vec4f) -> vec4f {
+  return fma(a[3], b.wwww, fma(a[2], b.zzzz, fma(a[1], b.yyyy, fma(a[0], b.xxxx, sum))));
+}
+
+// `sum + a * b`, in nothing but multiply-adds.
 fn added(sum: mat4x4f, a: mat4x4f, b: mat4x4f) -> mat4x4f {
   return mat4x4f(
-    sum[0] + a[0] * b[0].x + a[1] * b[0].y + a[2] * b[0].z + a[3] * b[0].w,
-    sum[1] + a[0] * b[1].x + a[1] * b[1].y + a[2] * b[1].z + a[3] * b[1].w,
-    sum[2] + a[0] * b[2].x + a[1] * b[2].y + a[2] * b[2].z + a[3] * b[2].w,
-    sum[3] + a[0] * b[3].x + a[1] * b[3].y + a[2] * b[3].z + a[3] * b[3].w,
+    added_column(sum[0], a, b[0]),
+    added_column(sum[1], a, b[1]),
+    added_column(sum[2], a, b[2]),
+    added_column(sum[3], a, b[3]),
   );
 }
 
