@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -35,19 +36,31 @@ class Node:
         return answer.get("result")
 
 
-@contextmanager
-def lavapipe(folder, url):
-    """Relative imports are found in `folder`, and relative addresses at `url`."""
+def environment():
+    """In which Vulkan has only that driver."""
     prefix = Path(os.environ.get("LAVAPIPE_PREFIX", ROOT / ".tools"))
     driver = next(prefix.glob("share/vulkan/icd.d/lvp_icd*.json"), None)
     if not (driver and DAWN.exists() and shutil.which("node")):
         reason = "needs Node, `make node_modules`, and Mesa's lavapipe in .tools, as .ci/run installs it"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    return os.environ | {"VK_DRIVER_FILES": str(driver), "LD_LIBRARY_PATH": str(prefix / "lib")}
+
+
+def naga_errors(shaders):
+    """What Firefox's compiler says of each of some named shaders that it refuses."""
+    program = [sys.executable, "-P", Path(__file__).with_name("naga.py")]
+    options = {"env": environment(), "stdout": subprocess.PIPE, "encoding": "utf-8", "check": True}
+    return json.loads(subprocess.run(program, input=json.dumps(shaders), **options).stdout)
+
+
+@contextmanager
+def lavapipe(folder, url):
+    """Relative imports are found in `folder`, and relative addresses at `url`."""
     script = Path(__file__).with_suffix(".js").read_text("utf-8")
     with subprocess.Popen(
         ["node", "--input-type=module", "--eval", script, DAWN.as_uri(), url],
         cwd=folder,
-        env=os.environ | {"VK_DRIVER_FILES": str(driver), "LD_LIBRARY_PATH": str(prefix / "lib")},
+        env=environment(),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         encoding="utf-8",
