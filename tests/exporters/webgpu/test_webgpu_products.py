@@ -135,7 +135,7 @@ def test_each_variant_on_shapes_that_leave_tiles_partly_empty(bench, stages, bit
             least = FLOAT16_DB if variant == "matrix" and bits < 16 else FLOAT32_DB
             assert decibels(bench.run(compiled, variant), wanted) > least, (variant, stage.module)
             tried.add(variant)
-    assert tried == {"register", "workgroup", "subgroups", "matrix", "large"}
+    assert tried == {"register", "small", "workgroup", "subgroups", "matrix", "large"}
 
 
 @pytest.mark.parametrize("variant", ["workgroup", "large"])

@@ -68,6 +68,7 @@ def _tiles(rows: int, outputs: int) -> dict[str, int]:
     strips = 8 * across if outputs > 64 else math.ceil(outputs / 8)
     tiles = {"product-register": _groups(math.ceil(rows / 8) * strips)}
     if min(rows, outputs) > THIN:
+        tiles["product-small"] = math.ceil(math.ceil(rows / 8) * math.ceil(outputs / 32) / 8)
         tiles["product-workgroup"] = math.ceil(rows / 64) * across
         tiles["product-subgroups"] = math.ceil(math.ceil(rows / 16) * across / 4)
         tiles["product-matrix"] = tiles["product-workgroup"]

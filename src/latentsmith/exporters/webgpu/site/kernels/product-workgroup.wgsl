@@ -41,7 +41,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_index) th
     stage(thread, fetched);
     stage(WEIGHTS + thread, unpacked);
     workgroupBarrier();
-    for (var step = 0u; step < 8; step += 4) {
+    for (var step = 0u; step < min(8, share.stop - first); step += 4) {
       add_step(&upper, &lower, thread, step);
       add_step(&upper, &lower, thread, step + 1);
       add_step(&upper, &lower, thread, step + 2);
