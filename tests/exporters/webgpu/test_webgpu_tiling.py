@@ -22,7 +22,7 @@ HALVES = (("down", "Encoder"), ("up", "Decoder"))
 def autoencoder(widths, **config):
     torch.manual_seed(0)
     blocks = {f"{way}_block_types": [f"{way.title()}{half}Block2D"] * len(widths) for way, half in HALVES}
-    return diffusers.AutoencoderKL(block_out_channels=widths, **blocks, **config).eval()
+    return diffusers.AutoencoderKL(block_out_channels=widths, **blocks, **config).eval().half().float()
 
 
 def decoding(vae, *cells):
