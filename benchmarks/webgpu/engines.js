@@ -21,7 +21,7 @@ watch(GPUComputePassEncoder.prototype, "setPipeline", (_, __, pipeline) => usage
 
 const held = () => [...usage.buffers.values()].reduce((total, size) => total + size, 0);
 const bytesAt = async (url) => (await fetch(url)).arrayBuffer();
-const SHAPES = { latents: [1, 4, 32, 32], time: [1], hidden: [1, 77, 768] };
+const shapesOf = (side) => ({ latents: [1, 4, side, side], time: [1], hidden: [1, 77, 768] });
 
 const engines = {
   async latentsmith({ folder, modules }, inputs) {
@@ -31,37 +31,39 @@ const engines = {
     return { step: () => model.denoiser(inputs), weights, otherNetworks: held() - weights };
   },
 
-  /** With fused attention, all graph optimisations and graph capture. */
-  async onnxruntime({ folder, modules, file }, inputs) {
+  /** With all graph optimisations, and graph capture. */
+  async onnxruntime({ folder, modules, file, side, capture = true }, inputs) {
+    const shapes = shapesOf(side);
     const ort = await import(`${modules}node_modules/onnxruntime-web/dist/ort.webgpu.mjs`);
     ort.env.wasm.numThreads = 1;
     const session = await ort.InferenceSession.create(new Uint8Array(await bytesAt(folder + file)), {
+      externalData: [{ path: `${file}.data`, data: new Uint8Array(await bytesAt(`${folder}${file}.data`)) }],
       executionProviders: ["webgpu"],
       graphOptimizationLevel: "all",
-      enableGraphCapture: true,
+      enableGraphCapture: capture,
       preferredOutputLocation: "gpu-buffer",
     });
     const device = await ort.env.webgpu.device;
     const onGpu = (values, dims) => ort.Tensor.fromGpuBuffer(filled(device, values), { dataType: "float32", dims });
-    const feeds = Object.fromEntries(Object.entries(inputs).map(([name, each]) => [name, onGpu(each, SHAPES[name])]));
-    const prediction = onGpu(inputs.latents, SHAPES.latents);
+    const feeds = Object.fromEntries(Object.entries(inputs).map(([name, each]) => [name, onGpu(each, shapes[name])]));
+    const prediction = onGpu(inputs.latents, shapes.latents);
     return { step: () => session.run(feeds, { prediction }).then(() => read(device, prediction.gpuBuffer)) };
   },
 
   /** Replays what record_tinygrad.py wrote, in one submission. */
   async tinygrad({ folder }) {
     const recording = await (await fetch(`${folder}tinygrad.json`)).json();
-    const data = await bytesAt(`${folder}tinygrad.bin`);
     const adapter = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
     const limits = ["maxComputeInvocationsPerWorkgroup", "maxComputeWorkgroupSizeX", "maxComputeWorkgroupSizeY"];
     limits.push("maxComputeWorkgroupSizeZ", "maxComputeWorkgroupStorageSize", "maxStorageBuffersPerShaderStage");
+    limits.push("maxBufferSize", "maxStorageBufferBindingSize"); // It stores the attention matrix.
     const requiredLimits = Object.fromEntries(limits.map((name) => [name, adapter.limits[name]]));
     const device = await adapter.requestDevice({ requiredLimits });
-    let end = 0;
-    const buffers = recording.buffers.map(({ size, filled: isFilled }) => {
-      end += isFilled ? size : 0;
-      return filled(device, isFilled ? new Uint8Array(data, end - size, size) : new Uint8Array(size));
-    });
+    const buffers = [];
+    for (const [index, { size, filled: isFilled }] of recording.buffers.entries()) {
+      buffers.push(filled(device, new Uint8Array(isFilled ? await bytesAt(`${folder}tinygrad/${index}.bin`) : size)));
+      await device.queue.onSubmittedWorkDone();
+    }
     const infinity = filled(device, Float32Array.of(Infinity), GPUBufferUsage.UNIFORM);
     const pipelines = [];
     const launches = recording.launches.map(([shader, used, groups]) => {
@@ -119,10 +121,18 @@ async function read(device, buffer) {
   return values;
 }
 
+export async function adapter() {
+  const { info, features } = await navigator.gpu.requestAdapter({ powerPreference: "high-performance" });
+  const name = `${info.vendor} ${info.architecture} ${info.device} ${info.description}`;
+  const isEmulated = info.isFallbackAdapter || /swiftshader|llvmpipe/i.test(name);
+  return { name, isEmulated, features: [...features].filter((each) => /f16|subgroup/.test(each)) };
+}
+
 /** Loads an engine, and takes a first step, which compiles and tunes. `cpuSeconds` may be asynchronous. */
 export async function measure(options, cpuSeconds) {
   const tensor = async (name) => [name, new Float32Array(await bytesAt(`${options.folder}${name}.f32`))];
-  const { wanted, ...inputs } = Object.fromEntries(await Promise.all([...Object.keys(SHAPES), "wanted"].map(tensor)));
+  const names = [...Object.keys(shapesOf(options.side)), "wanted"];
+  const { wanted, ...inputs } = Object.fromEntries(await Promise.all(names.map(tensor)));
   const { step, otherNetworks = 0, ...facts } = await engines[options.engine](options, inputs);
   const timed = async () => {
     const [cpu, start] = [await cpuSeconds(), performance.now()];

@@ -6,31 +6,29 @@ import subprocess
 from pathlib import Path
 
 import psutil
+from peers import fetch_javascript
 
 from latentsmith.exporters.webgpu.browser import open_tab
 from latentsmith.exporters.webgpu.server import serving
 
 HERE = Path(__file__).parent
-PACKAGES = ("onnxruntime-web@1.31.1", "webgpu@0.6.2")
 
 
 def prepare(work):
-    work.mkdir(parents=True, exist_ok=True)
+    fetch_javascript(work)
     for name in ("engines.js", "node.js"):
         shutil.copyfile(HERE / name, work / name)
-    if not (work / "node_modules").exists():
-        (work / "package.json").write_text('{"type": "module"}')
-        subprocess.run(["npm", "install", "--ignore-scripts", "--no-save", *PACKAGES], cwd=work, check=True)
 
 
 def in_node(work, function, **options):
     with serving(work) as url:
         given = json.dumps({"folder": url, "modules": f"{work.resolve().as_uri()}/"} | options)
-        with subprocess.Popen(["node", "node.js", function, given], cwd=work, stdout=subprocess.PIPE) as node:
+        program = shutil.which("node", path=work.resolve()) or "node"
+        with subprocess.Popen([program, "node.js", function, given], cwd=work, stdout=subprocess.PIPE) as node:
             result = next((line for line in node.stdout if line.startswith(b"{")), None)
             node.kill()  # With Dawn loaded, it may never end by itself.
     if result is None:
-        raise SystemExit(f"Node ended with {node.returncode}, and no result.")
+        raise RuntimeError(f"Node ended with {node.returncode}, and no result.")
     return json.loads(result)
 
 

@@ -6,7 +6,11 @@ import { create, globals } from "webgpu";
 const THREAD_TIMES = "/proc/thread-self/schedstat";
 
 Object.assign(globalThis, globals);
-const gpu = create([]);
+const [name, given] = process.argv.slice(2);
+const options = JSON.parse(given);
+// On Vulkan, Dawn withholds the float16 that NVIDIA's cards have under Windows. Subgroup matrices are experimental.
+const toggles = ["vulkan_enable_f16_on_nvidia", ...(options.experimental ? ["allow_unsafe_apis"] : [])];
+const gpu = create([`enable-dawn-features=${toggles}`]);
 Object.defineProperty(globalThis, "navigator", { value: { gpu, userAgent: "node" } });
 
 // Dawn's binding does not take shared memory, which is what onnxruntime's WebAssembly has.
@@ -22,6 +26,5 @@ function cpuSeconds() {
   return (process.cpuUsage().user + process.cpuUsage().system) / 1e6 - own;
 }
 
-const [name, options] = process.argv.slice(2);
-const result = await (await import("./engines.js"))[name](JSON.parse(options), cpuSeconds);
+const result = await (await import("./engines.js"))[name](options, cpuSeconds);
 console.log(`\n${JSON.stringify(result)}`);

@@ -1,7 +1,7 @@
 """Compile an ONNX file with tinygrad, and record one step's shaders, buffers and dispatches for a browser to replay.
 
 Replaying leaves Python's overhead out of tinygrad's time, as its own WebGPU export does. BEAM search takes minutes a
-kernel on an emulated GPU, so it runs on the slowest kernels first, until the budget is spent. tinygrad remembers each
+kernel on an emulated GPU, so it runs on the slowest kernels first, until a budget is spent. tinygrad remembers each
 search, so a second run goes on where the first stopped. Needs only tinygrad, dawn-python and numpy.
 """
 
@@ -75,14 +75,14 @@ class Recorder:
             output = self.jit(**inputs)
         return output
 
-    def search(self, seconds):
+    def search(self, seconds, kernels):
         """Returns the share of the untuned step's time that lies in the kernels that were searched."""
         costs = defaultdict(float)
         for program, buffers, groups in list(self.launches):
             costs[program.entry] += self.launch(program, buffers, wait=True, global_size=groups)
         deadline, covered = time.monotonic() + seconds, 0.0
         for name in sorted(costs, key=costs.get, reverse=True):
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or len(self.searched) >= kernels:
                 break
             for ast, renderer in self.asts[name].items():
                 OPTIMISE(ast, renderer, beam=1)
@@ -100,11 +100,11 @@ class Recorder:
             [webgpu.wgpuBufferGetSize(each) for each in buffers.values()],
             self.launches[0][0].dev.allocator,
         )
-        with (folder / "tinygrad.bin").open("wb") as stream:
-            for place, size in zip(places, sizes, strict=True):
-                if place not in written:
-                    allocator._copyout(data := memoryview(bytearray(size)), buffers[place])
-                    stream.write(data)
+        (folder / "tinygrad").mkdir(exist_ok=True)
+        for index, (place, size) in enumerate(zip(places, sizes, strict=True)):
+            if place not in written:
+                allocator._copyout(data := memoryview(bytearray(size)), buffers[place])
+                (folder / f"tinygrad/{index}.bin").write_bytes(data)
         recording = {
             "shaders": shaders,
             "buffers": [{"size": size, "filled": p not in written} for p, size in zip(places, sizes, strict=True)],
@@ -122,12 +122,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds unet.onnx and inputs.npz")
     parser.add_argument("--minutes", type=float, default=30, help="the budget for BEAM search")
+    parser.add_argument("--kernels", type=float, default="inf", help="the most that it searches")
     parser.add_argument("--emulated", action="store_true")
     options = parser.parse_args()
     recorder, runner = Recorder(options.emulated), OnnxRunner(options.folder / "unet.onnx")
     inputs = {name: Tensor(each).realize() for name, each in np.load(options.folder / "inputs.npz").items()}
     recorder.step(runner, inputs)
-    covered = recorder.search(options.minutes * 60)
+    covered = recorder.search(options.minutes * 60, options.kernels)
     recorder.save(options.folder, recorder.step(runner, inputs), covered)
 
 
