@@ -18,6 +18,7 @@ from latentsmith.exporters.webgpu import sampler
 from latentsmith.exporters.webgpu.manifest import PROGRAMS, SITE, WEIGHTS
 from latentsmith.exporters.webgpu.networks import CompiledStage, NetworkWriter
 from latentsmith.exporters.webgpu.pairs import guided
+from latentsmith.exporters.webgpu.quantization import Quantizer
 from latentsmith.exporters.webgpu.references import ReferencePlan
 from latentsmith.exporters.webgpu.shards import write_shards
 from latentsmith.exporters.webgpu.tokenizers import describe_tokenizer
@@ -34,17 +35,13 @@ class SiteBuilder:
     folder: Path
     family: Family
     sizes: Sequence[Size]
-    bits: int
+    quantizer: Quantizer
     device: torch.device
     references: ReferencePlan = field(default_factory=ReferencePlan)
 
     @cached_property
     def writer(self) -> NetworkWriter:
-        return NetworkWriter(self.folder, self.device)
-
-    @property
-    def losses(self) -> dict[str, float]:
-        return self.writer.losses
+        return NetworkWriter(self.folder, self.device, self.quantizer)
 
     def build(self) -> dict[str, Any]:
         """Gives the manifest's fields."""
@@ -59,7 +56,7 @@ class SiteBuilder:
         noise = torch.randn(NOISE_COUNT, generator=torch.Generator().manual_seed(NOISE_SEED))
         steps = min(spec.steps, sampler.MAX_STEPS)
         return {
-            "bits": self.bits,
+            "bits": self.quantizer.depths.bits,
             "defaults": {"steps": steps, "guidance": spec.guidance, "sampler": spec.sampler},
             "guided": spec.guided,
             "zeroNegative": spec.zero_negative,
@@ -80,7 +77,7 @@ class SiteBuilder:
         """And what it gives for the empty prompt, if the model is guided against a negative one."""
         encoder, name = self.writer.load(spec.load, spec.empty()), spec.files.folder
         tokenizer = write_shards(self.folder / WEIGHTS, json.dumps(describe_tokenizer(encoder)).encode())
-        written = self.writer.write({name: capture.text_stage(name, encoder)}, self.bits)[name]
+        written = self.writer.write({name: capture.text_stage(name, encoder)})[name]
         is_guided = self.family.defaults.guided == "against negative"
         negative = capture.text_stage(name, encoder, "").run() if is_guided else {}
         return written._replace(entry=written.entry | {"tokenizer": tokenizer}), negative
@@ -99,7 +96,7 @@ class SiteBuilder:
         for (size, count), name in names.items():
             stage = capture.denoiser_stage(self.family, denoiser, size, text=text, references=count)
             stages[name] = guided(stage, self.family, size, negative)
-        written = self.writer.write(stages, self.bits)
+        written = self.writer.write(stages)
         entries = {size: [written[names[size, count]].entry for count in counts] for size in self.sizes}
         return {size: {"denoiser": plain, "withReferences": others} for size, (plain, *others) in entries.items()}
 
@@ -128,9 +125,9 @@ class SiteBuilder:
         return self._by_size(lambda size: sampler.sampler_stage(self.family, size, preview))
 
     def _by_size(self, stage_for: Callable[[Size], Stage]) -> dict[Size, CompiledStage]:
-        """Write a network at 16 bits, with one stage for each size."""
+        """Write a network with one stage for each size."""
         stages = {size: stage_for(size) for size in self.sizes}
-        written = self.writer.write({_named(stage.name, size): stage for size, stage in stages.items()}, 16)
+        written = self.writer.write({_named(stage.name, size): stage for size, stage in stages.items()})
         return dict(zip(self.sizes, written.values(), strict=True))
 
     def _size(self, size: Size) -> dict[str, Any]:

@@ -8,7 +8,6 @@ import torch
 
 from latentsmith.compute.devices import explain_out_of_memory
 from latentsmith.errors import LatentsmithError
-from latentsmith.events.jobs import note
 from latentsmith.exporters.common.destination import check_destination
 from latentsmith.exporters.common.integrity import size_on_disk
 from latentsmith.exporters.common.rounding import report_survival
@@ -21,11 +20,11 @@ from latentsmith.exporters.webgpu.builder import SiteBuilder
 from latentsmith.exporters.webgpu.folder import MANIFEST_FILE, SITE_FOLDER
 from latentsmith.exporters.webgpu.limits import check_sizes
 from latentsmith.exporters.webgpu.manifest import MANIFEST, WEIGHTS, is_export, write_manifest
-from latentsmith.exporters.webgpu.matrices import BITS
 from latentsmith.exporters.webgpu.page import page_fields, write_index
+from latentsmith.exporters.webgpu.prompts import choose_prompts
+from latentsmith.exporters.webgpu.quantization import Depths, Quantizer
 from latentsmith.exporters.webgpu.references import choose_references
 from latentsmith.exporters.webgpu.verification import check_in_browser, record, verify_webgpu
-from latentsmith.families.base import Family
 from latentsmith.files.seals import seal
 
 
@@ -39,17 +38,17 @@ class WebGPUTarget(Target[WebGPUSettings]):
         source.check_compilable("WebGPU")
         source.base.check_weights()  # The last network is reached only after minutes of work on the first.
         family, bits = source.family, 16 if settings.bits is None else settings.bits
-        if bits not in BITS:
-            raise LatentsmithError(f"WebGPU weights have 16, 8 or 4 bits, not {bits}.")
+        depths = Depths(bits, settings.text_encoder_bits, settings.denoiser_bits)
         sizes, url = distinct_sizes(family, settings.size), _folder_url(settings.weights_url)
         check_sizes(family, sizes)
         page = page_fields(source, settings.title, settings.trigger, settings.example)
         references = choose_references(source, sizes, settings.references)
-        check_destination(out, source, _least_bytes(family, bits), SITE_FOLDER)
+        check_destination(out, source, depths.least_bytes(family), SITE_FOLDER)
+        quantizer = Quantizer(family, depths, choose_prompts(page["triggers"], page["examples"]))
         with SITE_FOLDER.replacing(out) as scratch:
             with explain_out_of_memory("exporting", "Try a smaller --size, or --device cpu."):
                 builder = SiteBuilder(
-                    scratch, family, sizes, bits, family.placement(settings.device, "float32").device, references
+                    scratch, family, sizes, quantizer, family.placement(settings.device, "float32").device, references
                 )
                 fields = builder.build()
                 write_index(scratch, page["name"])
@@ -65,12 +64,9 @@ class WebGPUTarget(Target[WebGPUSettings]):
                 "references": references.most,
                 "bytes": size_on_disk(scratch),
             }
-        if builder.losses:
-            kept = ", ".join(f"{name} {decibels:.0f} dB" for name, decibels in builder.losses.items())
-            note(f"At {bits} bits, signal to error against the original: {kept}. Look at its images.")
-        elif bits == 16:
+        if not quantizer.outcomes:
             summary |= report_survival(source, torch.float16, "Raise the LoRA's strength, or train it for longer.")
-        return summary | {"quantized_db": builder.losses} | verdict.model_dump()
+        return summary | quantizer.report() | verdict.model_dump()
 
     recognises = staticmethod(is_export)
     verify = staticmethod(verify_webgpu)
@@ -92,8 +88,3 @@ def _folder_url(url: str | None) -> str:
             f"--weights-url {url} has a login, which every visitor could read. Put the weights where none is needed."
         )
     return url.rstrip("/") + "/"
-
-
-def _least_bytes(family: Family, bits: int) -> int:
-    networks = [*family.text.meta_models().values(), family.meta_denoiser()]
-    return sum(parameter.numel() for network in networks for parameter in network.parameters()) * bits // 8

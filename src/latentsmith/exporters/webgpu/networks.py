@@ -1,7 +1,6 @@
 """Writes one network of an export: its weights, a program for each stage, and what PyTorch gives for each."""
 
 import json
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,12 +12,14 @@ from torch import nn
 from latentsmith.compute.devices import Placement, release_memory
 from latentsmith.events import jobs
 from latentsmith.exporters.common import capture
-from latentsmith.exporters.common.capture import Stage, Tensors, relative_error, require_finite
+from latentsmith.exporters.common.capture import Stage, Tensors, require_finite
 from latentsmith.exporters.webgpu.compiler.precision import settle
 from latentsmith.exporters.webgpu.compiler.program import Program, compile_graph
 from latentsmith.exporters.webgpu.manifest import PROGRAMS, WEIGHTS
-from latentsmith.exporters.webgpu.matrices import round_weights
+from latentsmith.exporters.webgpu.matrices import Rounding, round_weights
+from latentsmith.exporters.webgpu.pairs import GuidedStage
 from latentsmith.exporters.webgpu.probes import probes_of
+from latentsmith.exporters.webgpu.quantization import Quantizer
 from latentsmith.exporters.webgpu.shards import Shard, write_shards
 from latentsmith.exporters.webgpu.weights import WeightBanks
 from latentsmith.files.tensor_files import tensor_bytes
@@ -41,8 +42,8 @@ class NetworkWriter:
 
     folder: Path
     device: torch.device
+    quantizer: Quantizer
     networks: dict[str, Any] = field(default_factory=dict, init=False)  # Their entries in the manifest.
-    losses: dict[str, float] = field(default_factory=dict, init=False)  # Of quantized networks, in decibels.
 
     def load(self, load: Callable[[Placement], Network], empty: nn.Module) -> Network:
         release_memory()
@@ -51,36 +52,44 @@ class NetworkWriter:
         capture.compute_in_float32(network)
         return network
 
-    def write(self, stages: Mapping[str, Stage], bits: int) -> dict[str, CompiledStage]:
+    def write(self, stages: Mapping[str, Stage]) -> dict[str, CompiledStage]:
         """Compile the stages of one network, by name, and record what PyTorch gives with the weights rounded alike."""
         first, weights = next(iter(stages.values())), WeightBanks(self.folder / WEIGHTS)
-        network = first.name
-        programs = [self._compile(name, stage, weights, bits, stage is first) for name, stage in stages.items()]
+        network, rounding = first.name, self.quantizer.rounding(first)
+        programs = {name: _compile(name, stage, weights, rounding, stage is first) for name, stage in stages.items()}
         self.networks[network] = weights.finish()
+        if outcome := self.quantizer.outcomes.get(network):
+            self.networks[network]["quantizedDecibels"] = outcome.decibels
         jobs.note(f"Running {network} in PyTorch, for the checks")
-        exact = first.run() if bits < 16 else None
-        round_weights(first.module, bits, weights.vocabulary)
-        results = [require_finite(network, stage.run()) for stage in stages.values()]
-        if exact:
-            error = max(1e-10, *(relative_error(results[0][name], exact[name]) for name in exact))
-            self.networks[network]["quantizedDecibels"] = self.losses[network] = round(-20 * math.log10(error), 1)
+        round_weights(first.module, rounding, weights.vocabulary)
         written = {}
-        for program, (name, stage), result in zip(programs, stages.items(), results, strict=True):
-            entry = self._program(name, stage, settle(name, program, result))
-            entry["check"] = {"inputs": self._tensors(stage.inputs), "outputs": self._tensors(result)}
+        for name, stage in stages.items():
+            (program, pair), result = programs[name], require_finite(network, stage.run())
+            entry = self._entry(name, network, program, stage.inputs, result)
+            if pair and isinstance(stage, GuidedStage):
+                entry["pair"] = self._entry(f"{name}-pair", network, pair, *stage.pair_check(result))
             written[name] = CompiledStage(entry, stage.inputs, result)
         return written
 
-    def _compile(self, name: str, stage: Stage, weights: WeightBanks, bits: int, is_first: bool) -> Program:
-        jobs.note(f"Compiling {name}")
-        return compile_graph(capture.capture(stage), weights, bits, probes_of(stage, is_first))
-
-    def _program(self, name: str, stage: Stage, program: Program) -> dict[str, Any]:
-        path = f"{PROGRAMS}/{name}.json"
+    def _entry(self, name: str, network: str, program: Program, inputs: Tensors, outputs: Tensors) -> dict[str, Any]:
+        program, path = settle(name, program, outputs), f"{PROGRAMS}/{name}.json"
         (self.folder / path).write_text(json.dumps(program, separators=(",", ":")), encoding="utf-8")
         cost = sum(dispatch["cost"] for dispatch in program["dispatches"])
-        return {"name": name, "network": stage.name, "program": path, "cost": cost}
+        check = {"inputs": self._tensors(inputs), "outputs": self._tensors(outputs)}
+        return {"name": name, "network": network, "program": path, "cost": cost, "check": check}
 
     def _tensors(self, tensors: Tensors) -> dict[str, list[Shard]]:
         """Each as float32."""
         return {name: write_shards(self.folder / WEIGHTS, tensor_bytes(each.float())) for name, each in tensors.items()}
+
+
+def _compile(
+    name: str, stage: Stage, weights: WeightBanks, rounding: Rounding, is_first: bool
+) -> tuple[Program, Program | None]:
+    """Its program, and the one for both passes of guidance if it has that."""
+    jobs.note(f"Compiling {name}")
+    captured, is_vae = capture.capture(stage), stage.name in ("decoder", "image_encoder")
+    program = compile_graph(captured, weights, rounding, probes_of(stage, is_first), tiled=is_vae)
+    if isinstance(stage, GuidedStage):
+        return program, stage.compile_pair(captured, weights, rounding, probes_of(stage, is_first=False))
+    return program, None
