@@ -10,11 +10,19 @@ from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 TOKEN = "hf_stand_in_token"
-LARGE = (".safetensors", ".png")  # These go through Git LFS.
+LARGE = (".safetensors", ".png", ".bin")  # These go through Git LFS.
+NEW_SPACE = {
+    "README.md": b"---\ntitle: New\nsdk: static\n---\n",
+    "index.html": b"<h1>Welcome to your static Space!</h1>",
+    "style.css": b"body {}",
+}
 
 
 class WritableHub(ThreadingHTTPServer):
-    """`received` has the body of every request. A request whose path ends in `failing` gets an error."""
+    """`received` has the body of every request. A request whose path ends in `failing` gets an error.
+
+    A Space is in `repos` as spaces/USER/NAME.
+    """
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), UploadHandler)
@@ -22,8 +30,8 @@ class WritableHub(ThreadingHTTPServer):
         self.repos, self.blobs, self.received, self.failing = {}, {}, [], None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
-    def add(self, name, private, files=()):
-        self.repos[name] = SimpleNamespace(private=private, files=dict(files), commits=0)
+    def add(self, name, private, files=(), sdk=None):
+        self.repos[name] = SimpleNamespace(private=private, files=dict(files), commits=0, sdk=sdk, titles=["initial"])
 
 
 def head_of(repo):
@@ -43,14 +51,16 @@ class UploadHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.received.append(body := self.rfile.read(int(self.headers.get("Content-Length", 0))))
-        named = re.match(r"/(?:api/models/)?([^/]+/[^/]+?)(?:\.git)?(?:/(.*))?$", path)
-        repo, rest = hub.repos.get(named[1]), named[2] or ""
+        named = re.match(r"/(?:api/(?:models/)?)?((?:spaces/)?[^/]+/[^/]+?)(?:\.git)?(?:/(.*))?$", path)
+        name, rest = named.groups("") if named else ("", "")
+        repo = hub.repos.get(name)
+        is_open = repo and not repo.private and rest.startswith("resolve/")
         if hub.failing and path.endswith(hub.failing):
             self.answer(400, {"error": "The disk is on fire"})
         elif path.startswith("/blobs/"):  # A signed address, which takes no token.
             hub.blobs[hashlib.sha256(body).hexdigest()] = body
             self.answer(200, {})
-        elif self.headers.get("Authorization") != f"Bearer {TOKEN}":
+        elif self.headers.get("Authorization") != f"Bearer {TOKEN}" and not is_open:
             self.answer(401, {"error": "Invalid credentials in Authorization header"})
         elif path == "/api/repos/create":
             self.create(json.loads(body))
@@ -66,34 +76,44 @@ class UploadHandler(BaseHTTPRequestHandler):
             wanted = json.loads(body)["objects"]
             places = [each | {"actions": {"upload": {"href": f"{hub.url}/blobs/{each['oid']}"}}} for each in wanted]
             self.answer(200, {"transfer": "basic", "objects": places})
+        elif rest.startswith("commits/"):
+            facts = {"id": head_of(repo), "authors": [], "date": "2026-01-01T00:00:00.000Z", "message": ""}
+            self.answer(200, [facts | {"title": title} for title in reversed(repo.titles)])
         elif rest.startswith("commit/"):
-            self.commit(named[1], repo, [json.loads(line) for line in body.splitlines()])
+            self.commit(name, repo, [json.loads(line) for line in body.splitlines()])
         elif rest.startswith("resolve/"):
             if (data := repo.files.get(rest.split("/", 2)[2])) is None:
                 self.answer(404, {}, {"X-Error-Code": "EntryNotFound"})
             else:
-                self.answer(200, data, {"X-Repo-Commit": head_of(repo), "ETag": hashlib.sha256(data).hexdigest()})
+                headers = {"X-Repo-Commit": head_of(repo), "ETag": hashlib.sha256(data).hexdigest()}
+                self.answer(200, data, headers | {"Access-Control-Allow-Origin": "*"})
         else:
             siblings = [sibling(*each) for each in repo.files.items()]
-            self.answer(200, {"id": named[1], "sha": head_of(repo), "private": repo.private, "siblings": siblings})
+            facts = {"id": name.removeprefix("spaces/"), "sha": head_of(repo), "private": repo.private}
+            self.answer(200, facts | {"siblings": siblings} | ({"sdk": repo.sdk} if repo.sdk else {}))
 
     do_HEAD = do_POST = do_PUT = do_GET
 
     def create(self, asked):
-        hub, name = self.server, f"{asked['organization']}/{asked['name']}"
+        is_space = asked.get("type") == "space"
+        hub, name = self.server, f"{'spaces/' * is_space}{asked['organization']}/{asked['name']}"
         if asked["organization"] != "me":
             self.answer(403, {"error": "You don't have the rights to create a model under that namespace"})
             return
         if not (exists := name in hub.repos):
-            hub.add(name, asked.get("visibility") == "private")
+            hub.add(name, asked.get("visibility") == "private", NEW_SPACE if is_space else (), asked.get("sdk"))
         self.answer(409 if exists else 200, {"url": f"{hub.url}/{name}"})
 
     def commit(self, name, repo, lines):
         assert lines[0]["value"]["parentCommit"] == head_of(repo)
         for kind, value in (each.values() for each in lines[1:]):
+            if kind == "deletedFile":
+                del repo.files[value["path"]]
+                continue
             data = self.server.blobs[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
             repo.files[value["path"]] = data
         repo.commits += 1
+        repo.titles.append(lines[0]["value"]["summary"])
         self.answer(200, {"commitUrl": f"{self.server.url}/{name}/commit/{head_of(repo)}", "commitOid": head_of(repo)})
 
     def answer(self, status, content, headers=None):

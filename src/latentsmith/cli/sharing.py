@@ -1,6 +1,7 @@
-"""The commands that tell what a file is, and that publish a run."""
+"""The commands that tell what a file is, and that publish a run or a page."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -71,13 +72,19 @@ def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
 
 @flags(PublishSettings)
 def publish(run: str, /, *, json: Json = False, **given: Any) -> None:
-    """Upload a run's LoRA, its previews and a model card to the Hugging Face Hub. It is private by default."""
+    """Upload a run's LoRA to the Hugging Face Hub, or a WebGPU export as a Space. It is private by default."""
     summary = latentsmith.publish(run, **given)
-    names = summary["uploaded"] if summary["url"] else summary["files"]
-    files = "".join(f"\n  {name} ({decimal(summary['files'][name])})" for name in names)
+    names, is_space = summary["uploaded"] if summary["url"] else summary["files"], summary["step"] is None
+    sizes: Counter[str] = Counter()
+    for name in names:
+        folder, slash, _ = name.partition("/")
+        sizes[folder + slash if is_space else name] += summary["files"][name]
+    files = "".join(f"\n  {name} ({decimal(size)})" for name, size in sizes.items())
     where = f"{summary['url'] or summary['repo']}, which is {'private' if summary['private'] else 'public'}"
+    where += f", with its weights in {summary['weights_repo']}" if summary["weights_repo"] else ""
     if not summary["url"]:
         sentence = f"{summary['card']}\nNothing was sent. Without --dry-run, these go to {where}:{files}"
     else:
-        sentence = f"Published step {summary['step']} to {where}:{files}" if files else f"{where}, is up to date."
+        what = "the page" if is_space else f"step {summary['step']}"
+        sentence = f"Published {what} to {where}:{files}" if files else f"{where}, is up to date."
     show(summary, sentence, json)

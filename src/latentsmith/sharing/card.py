@@ -1,4 +1,4 @@
-"""The model card. Triggers and prompts are the user's text, and stay text in its YAML, its Markdown and its code."""
+"""The cards of a LoRA and a Space. Triggers and prompts are the user's, and stay text in YAML, Markdown and code."""
 
 import re
 import shlex
@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 import yaml
 
+from latentsmith.exporters.webgpu.manifest import WebManifest
 from latentsmith.files.ownership import FileOutput
 from latentsmith.files.text import well_formed
 from latentsmith.redaction import shareable
@@ -52,16 +53,9 @@ def write_card(
         "license": licence,
         "widget": [{"text": text, "output": {"url": each.name}} for text, each in zip(prompts, previews, strict=True)],
     }
-    pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("latentsmith.sharing", ""),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        keep_trailing_newline=True,
-    )
-    pages.filters |= {"text": _as_text, "shell": shlex.quote, "python": repr}
-    return pages.get_template("card.md").render(
-        header=yaml.safe_dump({k: v for k, v in header.items() if v}, sort_keys=False, allow_unicode=True, width=10**6),
-        seal=CARD.blank,
+    return _render(
+        "card.md",
+        header,
         repo=repo,
         file=file,
         facts=facts,
@@ -73,6 +67,33 @@ def write_card(
         is_edit=is_edit,
         training={label: _line(facts["training"][key]) for key, label in ROWS.items() if key in facts["training"]},
     )
+
+
+def write_space_card(manifest: WebManifest, base_model: str | None, licence: str | None) -> str:
+    """Its header is what makes the Hub serve the folder."""
+    header = {
+        "title": _line(manifest.name),
+        "sdk": "static",
+        "app_file": "index.html",
+        "short_description": "Generates images in your browser, with WebGPU",  # The Hub takes 60 characters.
+        "tags": ["text-to-image", "webgpu", "latentsmith"],
+        "models": base_model and [base_model],
+        "license": licence,
+    }
+    triggers, examples = (list(map(_line, each)) for each in (manifest.triggers, manifest.examples))
+    return _render("space.md", header, base=_line(base_model or manifest.base), triggers=triggers, examples=examples)
+
+
+def _render(template: str, header: Mapping[str, Any], **values: Any) -> str:
+    pages = jinja2.Environment(
+        loader=jinja2.PackageLoader("latentsmith.sharing", ""),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    pages.filters |= {"text": _as_text, "shell": shlex.quote, "python": repr}
+    top = yaml.safe_dump({k: v for k, v in header.items() if v}, sort_keys=False, allow_unicode=True, width=10**6)
+    return pages.get_template(template).render(header=top, seal=CARD.blank, **values)
 
 
 def _line(text: str) -> str:

@@ -8,11 +8,11 @@ import json
 import re
 import tempfile
 from pathlib import Path
-from typing import TypedDict
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.events.jobs import note
 from latentsmith.exporters.common.destination import export_tag
+from latentsmith.exporters.webgpu.manifest import is_export
 from latentsmith.files import seals, unsealed
 from latentsmith.files.paths import local_path
 from latentsmith.files.run_folder import RunFolder
@@ -25,27 +25,19 @@ from latentsmith.sharing.card import CARD, write_card
 from latentsmith.sharing.gallery import gather_previews
 from latentsmith.sharing.headers import adapter_facts, stated_facts
 from latentsmith.sharing.settings import PublishSettings, is_hub_id
-from latentsmith.sharing.upload import README, upload
+from latentsmith.sharing.space import publish_space
+from latentsmith.sharing.upload import README, PublishSummary, upload
 from latentsmith.weights.locator import HUB_FILE
 from latentsmith.weights.repository import Folder
 
 
-class PublishSummary(TypedDict):
-    """`files` has the size of each. `uploaded` names those that were sent. A dry run has no `url` or `commit`."""
-
-    repo: str
-    url: str | None
-    private: bool
-    step: int
-    files: dict[str, int]
-    uploaded: list[str]
-    commit: str | None
-    card: str
-
-
 @command(PublishSettings, "run")
 def publish(settings: PublishSettings) -> PublishSummary:
-    """Upload a run's LoRA, its previews and a model card to the Hub. A new repository is private unless `public`."""
+    """Upload a run's LoRA and a model card to the Hub, or a WebGPU export as a Space. It is private unless `public`."""
+    if is_export(site := local_path(settings.run, "The run")):
+        return publish_space(site, settings)
+    if settings.weights_to:
+        raise LatentsmithError(f"--weights-to is for a WebGPU export, and {settings.run} is not one. Leave it out.")
     run, own, step = _find_lora(settings.run)
     lora = own if settings.lora is None else _check_export(local_path(settings.lora, "--lora"), run, own, step)
     tensors, metadata = open_state_dict(lora)
@@ -71,6 +63,7 @@ def publish(settings: PublishSettings) -> PublishSummary:
             url=None,
             private=not settings.public,
             step=step,
+            weights_repo=None,
             files={name: path.stat().st_size for name, path in files.items()},
             uploaded=[],
             commit=None,
@@ -85,7 +78,9 @@ def publish(settings: PublishSettings) -> PublishSummary:
 def _find_lora(name: str) -> tuple[RunFolder, Path, int]:
     """A checkpoint's file comes before the run's copy of it, which a run that is still training replaces."""
     if not (run := run_of(path := local_path(name, "The run"))):
-        raise LatentsmithError(f"{name} is not a run. Give the folder that `train --out` made, or RUN@400 or RUN@best.")
+        raise LatentsmithError(
+            f"{name} is not a run. Give the folder that `train --out` made, RUN@400, RUN@best, or a WebGPU export."
+        )
     if (run.read_config() or {}).get("full"):
         raise LatentsmithError(
             f"{name} is a full fine-tune, and `publish` uploads LoRAs. Use `export --to diffusers`, and `hf upload`."
@@ -110,9 +105,9 @@ def _check_export(path: Path, run: RunFolder, own: Path, step: int) -> Path:
     """So that the previews and the card are of the file that they go with."""
     digest = Folder(own.parent).digest(own.name)
     metadata = open_state_dict(path).metadata
-    is_export = export_tag("lora").items() <= metadata.items() and _is_as_written(path)
+    is_ours = export_tag("lora").items() <= metadata.items() and _is_as_written(path)
     made_from = (
-        [(each["sha256"], each["strength"]) for each in json.loads(metadata["latentsmith.loras"])] if is_export else []
+        [(each["sha256"], each["strength"]) for each in json.loads(metadata["latentsmith.loras"])] if is_ours else []
     )
     if made_from != [(digest, 1)]:
         raise LatentsmithError(

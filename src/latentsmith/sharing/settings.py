@@ -30,7 +30,7 @@ class InspectSettings(Settings):
 
 class PublishSettings(Settings):
     run: Location
-    """A run's folder, or one of its checkpoints, such as RUN@400 or RUN@best."""
+    """A run's folder, or one of its checkpoints, such as RUN@400 or RUN@best. A WebGPU export becomes a Space."""
     to: HubId
     """The repository on the Hugging Face Hub, as USER/NAME. It is made if need be."""
     public: bool = False
@@ -39,10 +39,12 @@ class PublishSettings(Settings):
     """An export of that checkpoint, such as a resized one, to upload in place of the run's own file."""
     no_previews: bool = False
     """Upload no images, and none of their prompts."""
+    weights_to: HubId | None = None
+    """For a Space, a public model repository to hold its weights. By default USER/NAME-weights, if they exceed 1 GB."""
     base_model: HubId | None = None
     """The base model's Hub id, for the card. By default the run's, if it came from the Hub."""
     license: str | None = Field(default=None, pattern=r"^[a-z0-9][a-z0-9.-]{0,59}$")
-    """The Hub's name for the LoRA's licence, such as apache-2.0 or other."""
+    """The Hub's name for the licence, such as apache-2.0 or other."""
     force: bool = False
     """Also replace a card that was edited, and other files of the same names. The Hub keeps their history."""
     dry_run: bool = False
