@@ -69,6 +69,7 @@ def test_the_demo_trains_it_on_a_cat_and_a_browser_generates_one(cli, tmp_path, 
             page = browser.new_page()
             page.goto(f"{url}?steps=8&sampler=dpmpp-2m&seed=1")
             page.get_by_text("Ready.").wait_for()
+            page.get_by_label("Prompt", exact=True).clear()
             page.get_by_label("Prompt", exact=True).press_sequentially(f"{SHOWN[1].caption}\n")
             page.get_by_text("Done in").wait_for(timeout=webgpu.PATIENCE)
             served.append(judge(webgpu.canvas(page)))

@@ -15,7 +15,7 @@ from support import FIXTURES, stock
 from support.datasets import write_photos
 from support.loras import fused
 from support.runs import QUIET, shorten_captions
-from support.writable_hub import TOKEN, WritableHub
+from support.writable_hub import TOKEN, in_place_of_the_hub
 
 import latentsmith
 from latentsmith import LatentsmithError
@@ -27,15 +27,8 @@ LORA, PREVIEWS = "cat-step000004.safetensors", [f"previews/step-000004-{index}.p
 
 @pytest.fixture(autouse=True)
 def stand_in(monkeypatch, tmp_path):
-    with WritableHub() as server:
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
-        files = server.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", files)
-        monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(tmp_path / "no token"))
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
-        monkeypatch.delenv("HUGGING_FACE_HUB_TOKEN", raising=False)
+    with in_place_of_the_hub(monkeypatch, tmp_path) as server:
         yield server
-        server.shutdown()
 
 
 def test_the_lora_its_previews_and_a_card_go_to_a_private_repository(run, stand_in, cli, models, tmp_path):

@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
@@ -32,6 +33,19 @@ class WritableHub(ThreadingHTTPServer):
 
     def add(self, name, private, files=(), sdk=None):
         self.repos[name] = SimpleNamespace(private=private, files=dict(files), commits=0, sdk=sdk, titles=["initial"])
+
+
+@contextmanager
+def in_place_of_the_hub(monkeypatch, folder):
+    with WritableHub() as server:
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+        files = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", files)
+        monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(folder / "no token"))
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.delenv("HUGGING_FACE_HUB_TOKEN", raising=False)
+        yield server
+        server.shutdown()
 
 
 def head_of(repo):

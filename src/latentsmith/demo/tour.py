@@ -106,7 +106,8 @@ def tour(out: PathLike, command_line: Callable[[Sequence[str]], int]) -> DemoSum
         f"Other subjects kept: {right[2]} of {len(KEPT)}."
     )
     _say("7. Compile the model and its LoRA to WebGPU, and check the result in a browser if there is one.")
-    command("export", run, "--to", "webgpu", "--out", site)
+    examples = [word for scene in SHOWN for word in ("--example", scene.caption)]
+    command("export", run, "--to", "webgpu", "--out", site, "--title", "The starter, with cats", *examples)
     return DemoSummary(
         picture=str(picture),
         report=str(run / "report.html"),

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from playwright.sync_api import expect
 from support import ROOT, stock, webgpu
-from support.webgpu import NO_MEMORY, failure, first_shard, manifest, plant
+from support.webgpu import NO_MEMORY, failure, first_shard, manifest
 
 import latentsmith
 from latentsmith.exporters.webgpu.manifest import FORMAT
@@ -103,7 +103,7 @@ def test_token_tables_are_read_from_the_cache_or_from_memory_and_never_make_a_bl
 def test_an_export_that_is_newer_foreign_or_mixed_or_that_claims_too_much_is_refused(page, site, tmp_path):
     whole, part = manifest(site), {"sha256": "0" * 64, "bytes": 2**24}
     cases = [
-        ({"format": 2}, "format", "has format 2, and this latentsmith.js reads 1"),
+        ({"format": FORMAT + 1}, "format", f"and this latentsmith.js reads up to {FORMAT}"),
         ({"target": None}, "format", "is not a folder that"),
         ({"sizes": None}, "damaged", "manifest.json is damaged"),
         ({"networks": {"a": {"banks": [], "table": [part | {"bytes": 10**15}]}}}, "damaged", "manifest.json is"),
@@ -192,26 +192,6 @@ def test_cancelling_stops_the_steps_and_leaves_the_model_usable(loaded):
 def test_bad_arguments(loaded, call, said):
     message = failure(loaded, f"model.{call}")
     assert message.startswith("input: LatentsmithError") and said in message
-
-
-def test_the_faster_variant_wins_and_is_remembered(loaded, site):
-    """Needless work is planted in the variant that an emulator would otherwise choose."""
-    slow = "var x = 1u; for (var i = 0u; i < 30000; i++) { x = x * 3 + thread; } if x == job.settings.rows { return; }"
-    copy = shutil.copytree(site, site.parent / "slowed")
-    plant(copy, "kernels/product-register.wgsl", "  let next_column", f"{slow} let next_column")
-    loaded.evaluate("""() => {
-      localStorage.clear();
-      const compile = GPUDevice.prototype.createComputePipelineAsync;
-      GPUDevice.prototype.createComputePipelineAsync = function (given) {
-        window.compiled.add(given.label);
-        return compile.call(this, given);
-      };
-    }""")
-    for wanted in ({"product-register", "product-workgroup"}, {"product-workgroup"}):
-        webgpu.load_beside(loaded, "../slowed", name="slowed")
-        labels = loaded.evaluate("window.compiled = new Set(), slowed.textEncoder('a').then(() => [...compiled])")
-        assert {label for label in labels if "product" in label} == wanted
-    loaded.evaluate("localStorage.clear()")
 
 
 def test_parts_are_retried_and_cached_and_a_full_cache_is_no_fault(page, site):

@@ -17,8 +17,9 @@ export const button = (id) => element(id, HTMLButtonElement);
 /**
  * @template {keyof HTMLElementTagNameMap} K
  * @param {K} tag
- * @param {Partial<HTMLElementTagNameMap[K]>} properties
+ * @param {Record<string, unknown>} properties
  * @param {(Node | string)[]} children
+ * @returns {HTMLElementTagNameMap[K]}
  */
 export function make(tag, properties, ...children) {
   const made = Object.assign(document.createElement(tag), properties);

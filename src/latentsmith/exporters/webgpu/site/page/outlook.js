@@ -30,13 +30,18 @@ export async function showOutlook(adapter, isLoaded) {
     write("outlook", `This browser could not keep it all, so the next visit downloads ${inWords(download)}.`, needs);
   } else if (download) {
     const amount = download < storage ? `the last ${inWords(download)} of ${inWords(storage)}` : inWords(download);
-    write("outlook", `The first image downloads ${amount}, which this browser ${canKeep ? "keeps" : "cannot keep"}.`, needs);
+    write(
+      "outlook",
+      `The first image downloads ${amount}, which this browser ${canKeep ? "keeps" : "cannot keep"}.`,
+      needs,
+    );
   } else if (await isCopy()) {
     write("outlook", "The site cannot be reached, so this is the copy that your browser kept.", needs);
   } else {
     write("outlook", "The model is kept in this browser.", needs);
     keepPage().then((opensOffline) => {
-      if (opensOffline && own === turn) write("outlook", "The model is kept in this browser, and works offline.", needs);
+      if (opensOffline && own === turn)
+        write("outlook", "The model is kept in this browser, and works offline.", needs);
     });
   }
 }

@@ -74,7 +74,10 @@ function parse(name, text) {
   if (field instanceof HTMLSelectElement) {
     const values = Array.from(field.options, (option) => option.value);
     const spelled = text.toLowerCase().replaceAll(" ", "").replace("×", "x").replace(/^\d+$/, "$&x$&");
-    return [values.find((value) => value === spelled), new Intl.ListFormat("en", { type: "disjunction" }).format(values)];
+    return [
+      values.find((value) => value === spelled),
+      new Intl.ListFormat("en", { type: "disjunction" }).format(values),
+    ];
   }
   const most = mostSteps[/** @type {Sampler} */ (fields.sampler.value)] ?? 1;
   if (name === "seed") return [seedIn(text), SEEDS];
