@@ -96,7 +96,9 @@ def test_a_stopped_upload_goes_on_and_a_later_one_replaces_only_what_we_wrote(si
     (site / "manifest.json").write_text(json.dumps(manifest))
     space.files |= {"page.js": b"mine", "logo.svg": b"mine", "README.md": space.files["README.md"] + b"Mine."}
     assert "so it stays" in cli("publish", site, "--to", "me/cat").err
-    assert {"page.js", "logo.svg"} <= space.files.keys() and space.files.keys().isdisjoint({dropped, "latentsmith.d.ts"})
+    assert {"page.js", "logo.svg"} <= space.files.keys() and space.files.keys().isdisjoint(
+        {dropped, "latentsmith.d.ts"}
+    )
     space.files["page.css"] = b"edited on the Hub"
     assert "nothing was uploaded: page.css" in cli("publish", site, "--to", "me/cat").err
     assert latentsmith.publish(site, to="me/cat", force=True)["uploaded"] == ["page.css", "README.md"]

@@ -249,7 +249,7 @@ def test_the_page_says_what_went_wrong(page, site, script, said):
         page.goto(url)
         if "available" not in said:
             page.get_by_role("button", name="Generate").click()
-        expect(page.get_by_role("alert")).to_contain_text(said, timeout=webgpu.PATIENCE)
+        expect(page.locator("#error")).to_contain_text(said, timeout=webgpu.PATIENCE)
 
 
 def test_the_page_by_keyboard_on_a_phone(loaded, model):
@@ -273,13 +273,13 @@ def test_the_page_by_keyboard_on_a_phone(loaded, model):
     page.get_by_text("Step 2 of 50").wait_for()
     page.keyboard.press("Escape")
     page.get_by_text("Cancelled.").wait_for()
-    assert webgpu.canvas(page).size == (16, 16) and page.get_by_role("button", name="Save").is_disabled()
+    assert webgpu.canvas(page).getbbox() is None and not page.get_by_role("button", name="Save").count()
 
     for label, value in {"Negative prompt": "rain", "Seed": "5", "Steps": "2", "Guidance": "2.5"}.items():
         page.get_by_label(label).fill(value)
     page.get_by_label("Size").select_option("48x32")
     page.get_by_label("Sampler").select_option("ddim")
-    page.get_by_label("Seed").press("Enter")
+    page.get_by_label("Seed", exact=True).press("Enter")
     page.get_by_text("with seed 5").wait_for()
     with page.expect_download() as saved:
         page.get_by_role("button", name="Save").press("Enter")
@@ -290,8 +290,9 @@ def test_the_page_by_keyboard_on_a_phone(loaded, model):
 
     page.get_by_role("button", name="Test this device").press("Enter")
     page.get_by_text("Every stage matches PyTorch").wait_for()
-    assert page.get_by_role("cell", name="Passes").count() == 9
-    assert page.evaluate("document.documentElement.scrollWidth") <= 320 and page.locator("img, b").count() == 0
+    assert page.get_by_role("cell", name="Passes").count() == page.get_by_role("row").count() - 1 >= 11
+    assert "GFLOPS" in page.get_by_label("Report").input_value()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 320 and page.locator("img[src=x], b").count() == 0
     assert errors == [] and all(each.removeprefix("blob:").startswith(urljoin(page.url, "/")) for each in requests)
 
 

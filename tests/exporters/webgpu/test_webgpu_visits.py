@@ -273,7 +273,9 @@ def test_a_model_that_cannot_fit_says_so_before_any_download(page, site, tmp_pat
     page.on("request", lambda request: requests.append(request.url))
     with serving(copy) as url:
         visit(page, f"{url}?memory=low")
-        warning = page.evaluate("import('./latentsmith.js').then((m) => m.forecast('./', { memory: 'low' }))")["warning"]
+        warning = page.evaluate("import('./latentsmith.js').then((m) => m.forecast('./', { memory: 'low' }))")[
+            "warning"
+        ]
         expect(page.get_by_text(warning)).to_be_in_viewport()
     assert page.get_by_text("downloads 10.1 GB").is_visible() and not any("weights/" in each for each in requests)
 
@@ -317,9 +319,10 @@ def test_a_page_that_cannot_start_says_so(page, site, path, fault, said):
 def test_a_hung_program_times_out(page, site):
     page.add_init_script(HURRY.replace("20", "60"))
     with faulty_host(site, "programs/decoder-32", "hangs") as url:
-        visit(page, url)
-        generate(page, "sent nothing")
-        assert button(page, "Generate").is_enabled()
+        page.goto(url)
+        page.get_by_text("decoder-32x32.json. The server sent nothing").wait_for()
+        generate(page, "The seed was")
+        assert page.get_by_text("sent nothing").is_visible() and button(page, "Generate").is_enabled()
 
 
 def test_it_works_offline_and_gives_way_to_whatever_is_served_there_next(page, site, tmp_path):

@@ -163,7 +163,8 @@ followLink();
 history.restore();
 
 const adapter = await describeAdapter().catch((error) => generating.complain(error));
-const lookAhead = () => adapter && showOutlook(adapter, Boolean(model));
+// If there is no forecast, the model will not load either, and Generate says why.
+const lookAhead = () => adapter && showOutlook(adapter, Boolean(model)).catch(() => write("outlook"));
 if (adapter) {
   let forecasted = `${fields.size.value} ${fields.memory.value}`;
   onChange(() => {
@@ -171,7 +172,14 @@ if (adapter) {
     if (now !== forecasted) lookAhead();
     forecasted = now;
   });
-  await lookAhead(); // A warning that the model cannot fit must come before the download.
-  for (const each of idle) each.disabled = false;
-  generating.say("Ready.");
+  // A warning that the model cannot fit must come before the download.
+  generating.busy("Checking what the model needs");
+  showOutlook(adapter, false)
+    .then(
+      () => generating.say("Ready."),
+      (error) => generating.complain(error),
+    )
+    .finally(() => {
+      for (const each of idle) each.disabled = false;
+    });
 }

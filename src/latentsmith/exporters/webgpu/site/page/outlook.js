@@ -1,6 +1,6 @@
 // What the next image will cost: how much is still to be downloaded, and whether the model is likely to fit.
 
-/** @import { Adapter, Forecast } from "../latentsmith.js" */
+/** @import { Adapter } from "../latentsmith.js" */
 
 import { forecast } from "../latentsmith.js";
 import { inWords } from "../runtime/numbers.js";
@@ -17,13 +17,10 @@ let turn = 0;
 export async function showOutlook(adapter, isLoaded) {
   const own = ++turn;
   const options = { size: fields.size.value, memory: loadOptions().memory };
-  /** @type {Forecast | undefined} If it cannot be had, nor can the model, and Generate says why. */
-  const ahead = await forecast(FOLDER, options).catch(() => undefined);
+  const { download, storage, canKeep, memory, isLowMemory, warning } = await forecast(FOLDER, options);
   if (own !== turn) return;
   const emulated = "This browser only emulates a GPU, so it will be very slow.";
-  write("warning", ahead?.warning, adapter.isEmulated && emulated);
-  if (!ahead) return write("outlook");
-  const { download, storage, canKeep, memory, isLowMemory } = ahead;
+  write("warning", warning, adapter.isEmulated && emulated);
   const needs = `It needs about ${inWords(memory)} of memory${isLowMemory ? ", in a slower low-memory mode" : ""}.`;
   button("forget").hidden = download >= storage;
   if (download && isLoaded) {
