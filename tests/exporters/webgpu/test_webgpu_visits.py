@@ -77,7 +77,7 @@ def url(site):
 
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=15_000)
     with webgpu.chromium() as opened:
         yield opened
     expect.set_options(timeout=None)
@@ -86,7 +86,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     with closing(browser.new_context(viewport=PHONE, permissions=["clipboard-read", "clipboard-write"])) as context:
-        context.set_default_timeout(60_000)
+        context.set_default_timeout(15_000)
         opened, errors = context.new_page(), []
         opened.on("pageerror", lambda error: errors.append(error))
         yield opened

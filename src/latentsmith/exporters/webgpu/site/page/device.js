@@ -53,5 +53,5 @@ export async function testDevice(model, signal) {
   const pace = `A step at ${speed.size} takes ${rounded(speed.secondsPerStep)} s, at ${rounded(speed.gflops)} GFLOPS.`;
   if (fault) testing.complain(verdict);
   else testing.say(`${verdict} ${pace}`);
-  element("testing").scrollIntoView({ block: "nearest" });
+  element("testing").scrollIntoView({ block: "center" });
 }
