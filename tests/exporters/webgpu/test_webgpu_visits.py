@@ -23,6 +23,7 @@ from latentsmith.exporters.webgpu.server import serving
 
 pytestmark = pytest.mark.browser
 TITLE, EXAMPLES = "<b>Cats</b> & é", ["ohwx on a beach", "<i>ohwx</i> in snow"]
+DOWNLOAD = re.compile(r"The first image downloads \d MB, which this browser keeps")
 PHONE = {"width": 360, "height": 640}
 # An image's colour is its seed. A prompt that says "wait" or "fail" does so after the first preview.
 STAND_IN = """export const describe = async (url) => ({ ...(await realDescribe(url)), ...window.info });
@@ -127,7 +128,7 @@ def test_it_has_a_title_a_trigger_and_examples(page, site, url):
     assert "<title>&lt;b&gt;Cats&lt;/b&gt; &amp; é</title>" in (site / "index.html").read_text("utf-8")
     visit(page, url)
     assert page.title() == page.get_by_role("heading").inner_text() == TITLE and not page.locator("b, i").count()
-    assert field(page, "Prompt").input_value() == EXAMPLES[0]
+    assert field(page, "Prompt").input_value() == EXAMPLES[0] and not button(page, "Reload").count()
     button(page, EXAMPLES[1]).press("Enter")
     assert generate(page)["prompt"] == EXAMPLES[1]
     field(page, "Prompt").fill("a hat")
@@ -333,7 +334,7 @@ def test_it_works_offline_and_gives_way_to_whatever_is_served_there_next(page, s
     plant(second, "latentsmith.js", "rest.seed % 256n", "rest.seed + 100n")
     with serving(first) as url:
         visit(page, url)
-        assert page.get_by_text("The first image downloads 1 MB").is_visible() and not has_worker()
+        assert page.get_by_text(DOWNLOAD).is_visible() and not has_worker()
         generate(page)
         page.get_by_text("works offline").wait_for()
     port = [urlsplit(url).port]
@@ -378,7 +379,7 @@ def test_a_half_updated_host_is_not_kept_and_a_visitor_can_remove_the_model(page
         visit(page)
         page.get_by_text("works offline").wait_for()
         button(page, "Remove the kept model").click()
-        page.get_by_text("The first image downloads 1 MB").wait_for()
+        page.get_by_text(DOWNLOAD).wait_for()
         assert not page.evaluate("navigator.serviceWorker.getRegistration()") and page.get_by_role("radio").count() == 1
 
 
