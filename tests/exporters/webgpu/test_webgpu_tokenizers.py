@@ -101,12 +101,14 @@ def test_ids_and_masks_are_pythons(page, published, build):
     script = """async (given) => {
       const [file, texts] = JSON.parse(given);
       const tokenizer = new (await import("./runtime/tokenizer.js")).Tokenizer(file);
-      const encoded = texts.map((text) => tokenizer.encode(text));
-      return JSON.stringify(encoded.map(({ ids, mask }) => ({ ids: [...ids], mask: [...mask] })));
+      const encoded = texts.map((text) => ({ ...tokenizer.encode(text), ...tokenizer.count(text) }));
+      return JSON.stringify(encoded.map(({ ids, mask, ...count }) => ({ ids: [...ids], mask: [...mask], ...count })));
     }"""
     found = json.loads(page.evaluate(script, json.dumps([describe_tokenizer(encoder), texts])))
     for name, rows in encoder.tokenize(texts).items():
         assert [text for text, ours, row in zip(texts, found, rows.tolist(), strict=True) if ours[name] != row] == []
+    assert any(each["tokens"] > each["limit"] for each in found)
+    assert all(each["mask"].count(0) == max(each["limit"] - each["tokens"], 0) for each in found)
 
 
 @pytest.mark.parametrize(

@@ -237,8 +237,10 @@ def test_pictures_are_chosen_dropped_pasted_and_reused(page, url):
         target.evaluate(script, [event, base64.b64encode(file["buffer"]).decode()])
 
     page.add_init_script("window.info = { references: 2, isEdit: true }")
+    page.on("filechooser", lambda _: None)  # Playwright takes a moment to start listening.
     visit(page, url)
     page.keyboard.press("Tab")
+    expect(button(page, "Choose, drop or paste a reference")).to_be_focused()
     assert page.get_by_text("This model edits a picture").is_visible()
     with page.expect_file_chooser() as chooser:
         page.keyboard.press("Enter")

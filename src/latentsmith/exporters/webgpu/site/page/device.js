@@ -35,13 +35,15 @@ export async function testDevice(model, signal) {
     for (const text of cellsOf(check)) row.insertCell().textContent = text;
   };
   const checks = await model.test({ signal, onCheck });
-  testing.busy("Timing a step");
-  const speed = await model.benchmark({ size: fields.size.value, signal });
   const fault = checks.find((check) => check.fault)?.fault;
+  testing.busy("Timing a step");
+  const speed = await model.benchmark({ size: fields.size.value, signal }).catch((error) => {
+    if (!fault || signal.aborted) throw error; // A device that has failed must still get its verdict.
+  });
   const verdict = fault ? `${adapter} fails the test. ${fault}` : `Every stage matches PyTorch on ${adapter}.`;
   const { chosen, passedOver } = model.tuning();
   report.value = [
-    speed.text.trim(),
+    speed?.text.trim() ?? "A step could not be timed.",
     verdict,
     ...checks.map((check) => cellsOf(check).join(" | ")),
     ...chosen.map(({ kind, kernel, gflops }) => `${kind}: ${kernel}, ${rounded(gflops)} GFLOPS`),
@@ -50,8 +52,11 @@ export async function testDevice(model, signal) {
     navigator.userAgent,
   ].join("\n");
   element("report").hidden = false;
-  const pace = `A step at ${speed.size} takes ${rounded(speed.secondsPerStep)} s, at ${rounded(speed.gflops)} GFLOPS.`;
-  if (fault) testing.complain(verdict);
-  else testing.say(`${verdict} ${pace}`);
+  if (fault || !speed) {
+    testing.complain(verdict);
+  } else {
+    const { size, secondsPerStep, gflops } = speed;
+    testing.say(`${verdict} A step at ${size} takes ${rounded(secondsPerStep)} s, at ${rounded(gflops)} GFLOPS.`);
+  }
   element("testing").scrollIntoView({ block: "center" });
 }

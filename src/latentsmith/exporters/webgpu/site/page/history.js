@@ -14,6 +14,16 @@ import { generating } from "./status.js";
 
 const canvas = element("image", HTMLCanvasElement);
 
+/**
+ * @param {number} width
+ * @param {number} height
+ * @param {string} ariaLabel
+ */
+function clearCanvas(width, height, ariaLabel) {
+  canvas.style.setProperty("--ratio", String(width / height));
+  return Object.assign(canvas, { width, height, ariaLabel }).getContext("2d");
+}
+
 /** @param {Entry} entry */
 function describe({ settings: { seed, size, sampler, steps, guidance, strength, negative }, references }) {
   const parts = [
@@ -93,8 +103,7 @@ export class History {
   preview(image) {
     if (!this.#showsPreviews) return;
     this.#turn++;
-    Object.assign(canvas, { width: image.width, height: image.height, ariaLabel: "A preview" });
-    canvas.getContext("2d")?.putImageData(image, 0, 0);
+    clearCanvas(image.width, image.height, "A preview")?.putImageData(image, 0, 0);
     element("shown").inert = true;
     if (this.#selected) this.#selected.radio.checked = false;
   }
@@ -152,9 +161,9 @@ export class History {
     this.#showsPreviews = false;
     const bitmap = item && (await createImageBitmap(item.entry.png).catch((error) => generating.complain(error)));
     if (turn !== this.#turn) return;
-    [canvas.width, canvas.height] = bitmap ? [bitmap.width, bitmap.height] : fields.size.value.split("x").map(Number);
-    canvas.ariaLabel = item ? item.entry.settings.prompt || "An image with no prompt" : "No image yet";
-    if (bitmap) canvas.getContext("2d")?.drawImage(bitmap, 0, 0);
+    const [width, height] = bitmap ? [bitmap.width, bitmap.height] : fields.size.value.split("x").map(Number);
+    const context = clearCanvas(width, height, item ? item.entry.settings.prompt || "An image" : "No image yet");
+    if (bitmap) context?.drawImage(bitmap, 0, 0);
     if (item) item.radio.checked = true;
     write("shown-prompt", item?.entry.settings.prompt);
     write("shown-settings", item && describe(item.entry));
