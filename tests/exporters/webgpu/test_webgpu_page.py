@@ -276,7 +276,7 @@ def test_the_page_by_keyboard_on_a_phone(loaded, model):
     assert webgpu.canvas(page).getbbox() is None and not page.get_by_role("button", name="Save").count()
 
     for label, value in {"Negative prompt": "rain", "Seed": "5", "Steps": "2", "Guidance": "2.5"}.items():
-        page.get_by_label(label).fill(value)
+        page.get_by_label(label, exact=True).fill(value)
     page.get_by_label("Size").select_option("48x32")
     page.get_by_label("Sampler").select_option("ddim")
     page.get_by_label("Seed", exact=True).press("Enter")
@@ -291,7 +291,7 @@ def test_the_page_by_keyboard_on_a_phone(loaded, model):
     page.get_by_role("button", name="Test this device").press("Enter")
     page.get_by_text("Every stage matches PyTorch").wait_for()
     assert page.get_by_role("cell", name="Passes").count() == page.get_by_role("row").count() - 1 >= 11
-    assert "GFLOPS" in page.get_by_label("Report").input_value()
+    assert "GFLOPS" in page.get_by_label("Report", exact=True).input_value()
     assert page.evaluate("document.documentElement.scrollWidth") <= 320 and page.locator("img[src=x], b").count() == 0
     assert errors == [] and all(each.removeprefix("blob:").startswith(urljoin(page.url, "/")) for each in requests)
 
