@@ -68,7 +68,7 @@ def _compute(node: Node, inputs: Tensors, given: list[torch.Tensor]) -> torch.Te
         case ir.Attention(scale):
             with_batch = (each[(None,) * (4 - each.dim())] for each in given)  # Or it would store the scores.
             query, key, value, *bias = with_batch
-            return functional.scaled_dot_product_attention(query, key, value, *bias, scale=scale)
+            return functional.scaled_dot_product_attention(query, key, value, bias[0] if bias else None, scale=scale)
         case ir.Normalise(centred, epsilon):
             return (functional.layer_norm if centred else functional.rms_norm)(given[0], node.shape[-1:], eps=epsilon)
         case ir.Moments(chunk):
