@@ -106,7 +106,7 @@ def _moments(rows: torch.Tensor) -> torch.Tensor:
 
 
 def _group_statistics(op: ir.GroupStatistics, moments: torch.Tensor, affine: torch.Tensor) -> torch.Tensor:
-    count, means, variances = moments.unflatten(-1, (op.groups, -1)).unbind(-3)  # Each (chunks, groups, members).
+    count, means, variances = torch.unflatten(moments, -1, (op.groups, -1)).unbind(-3)  # (chunks, groups, members)
 
     def pooled(values: torch.Tensor) -> torch.Tensor:
         return (count * values).sum((-3, -1), keepdim=True) / count.sum((-3, -1), keepdim=True)
