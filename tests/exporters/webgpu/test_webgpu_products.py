@@ -117,7 +117,7 @@ def acted_out(bench, compiled, variant, lanes, matrix=(8, 8, 8)):
     text += "".join(f"const {name} = {value}u;" for name, value in constants.items())
     text += "\nenable f16; alias Factor = f16;" if matrix[2] == 16 else "alias Factor = f32;"
     name = "-".join(map(str, (variant, *constants.values())))
-    text += SHUFFLE if variant == "subgroups" else MATRICES
+    text += MATRICES if variant == "matrix" else SHUFFLE
     (bench.folder / f"kernels/product-{name}.wgsl").write_text(text, "utf-8")
     changed = copy.deepcopy(compiled)
     [variants] = [each["variants"] for each in changed["program"]["shaders"] if "product" in each["libraries"]]
@@ -135,7 +135,7 @@ def test_each_variant_on_shapes_that_leave_tiles_partly_empty(bench, stages, bit
             least = FLOAT16_DB if variant == "matrix" and bits < 16 else FLOAT32_DB
             assert decibels(bench.run(compiled, variant), wanted) > least, (variant, stage.module)
             tried.add(variant)
-    assert tried == {"register", "small", "workgroup", "subgroups", "matrix", "large"}
+    assert tried == {"register", "small", "workgroup", "large", "subgroups", "subgroups-large", "matrix"}
 
 
 @pytest.mark.parametrize("variant", ["workgroup", "large"])
@@ -150,10 +150,13 @@ def test_tiles_are_float16_where_the_source_is_and_sums_are_not(bench, variant):
     assert FLOAT16_DB < decibels(bench.run(compiled, variant), wanted) < FLOAT32_DB
 
 
-@pytest.mark.parametrize("lanes", [4, 16, 128])
-def test_the_subgroups_variant_with_other_sizes_of_subgroup(bench, lanes):
-    compiled, wanted = compiled_with_result(bench, stage_of(call, nn.Linear(20, 70), x=(1, 37, 20)), 16)
-    assert decibels(acted_out(bench, compiled, "subgroups", lanes), wanted) > FLOAT32_DB
+@pytest.mark.parametrize(
+    ("variant", "lanes"),
+    [("subgroups", 4), ("subgroups", 16), ("subgroups", 128), ("subgroups-large", 4), ("subgroups-large", 32)],
+)
+def test_the_subgroups_variants_with_other_sizes_of_subgroup(bench, variant, lanes):
+    compiled, wanted = compiled_with_result(bench, stage_of(call, nn.Linear(20, 70), x=(1, 69, 20)), 16)
+    assert decibels(acted_out(bench, compiled, variant, lanes), wanted) > FLOAT32_DB
 
 
 @pytest.mark.parametrize(

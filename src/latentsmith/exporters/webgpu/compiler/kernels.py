@@ -9,8 +9,14 @@ from latentsmith.exporters.webgpu.compiler.views import View
 from latentsmith.exporters.webgpu.matrices import GROUP
 
 THREADS = 64  # In a workgroup of each kernel that treats its threads as one flat range.
-THIN = 8  # With no more rows or outputs than this, any tile but the plain kernel's is mostly empty.
-MANY_ROWS = 512  # With fewer, the large tile leaves too few workgroups, or too much of the last one empty.
+THIN = 8  # With no more outputs than this, any tile but the plain kernel's is mostly empty.
+# The variants of a product, by the rows that they need. With fewer, a tile is left too empty, or workgroups too few.
+VARIANTS = {
+    1: ("register",),
+    9: ("small", "workgroup", "subgroups", "matrix"),
+    64: ("subgroups-large",),
+    512: ("large",),
+}
 ENOUGH_GROUPS = 256  # Two for each core of the largest GPUs.
 LEAST_PART = 640  # Inputs. A partial sum is 8 bytes written and read, which should be little beside its arithmetic.
 
@@ -34,8 +40,10 @@ def product(op: ir.Product, source: View, shape: Shape, parts: int = 1) -> Kerne
         settings |= op.window._asdict() | {"cell_stride": source.strides[-2] // 4, "output_width": shape[-2]}
         settings |= {"output_height": shape[-3], "image_stride": source.strides[0] // 4 if len(shape) == 4 else 0}
     settings |= {"taps": math.prod(matrix.taps), "taps_across": matrix.taps[1]}
+    classes = [least for least in VARIANTS if least <= (rows if outputs > THIN else 1)]
+    tiles = _tiles(rows, outputs)
     return Kernel(
-        variants={name: parts * tiles for name, tiles in _tiles(rows, outputs).items()},
+        variants={f"product-{name}": parts * tiles[name] for least in classes for name in VARIANTS[least]},
         libraries=("product", "convolution" if op.window else "linear", f"weights-{matrix.bits}"),
         operands=(Operand("source", source.buffer, source.offset), Operand("weights", weights, element="vec4u")),
         settings=settings,
@@ -45,7 +53,7 @@ def product(op: ir.Product, source: View, shape: Shape, parts: int = 1) -> Kerne
 
 def depth_parts(op: ir.Product, shape: Shape) -> int:
     """How many parts to cut a product's depth into, so that one with a small result still fills a large GPU."""
-    tiles = _tiles(math.prod(shape[:-1]), shape[-1])["product-register"]
+    tiles = _tiles(math.prod(shape[:-1]), shape[-1])["register"]
     wanted = max(1, min(math.ceil(ENOUGH_GROUPS / tiles), op.matrix.depth // LEAST_PART))
     groups = math.ceil(op.matrix.depth / GROUP)
     return math.ceil(groups / math.ceil(groups / wanted))  # Each is whole groups, and none is left empty.
@@ -63,18 +71,17 @@ def partial_sums(partials: View) -> Kernel:
 
 
 def _tiles(rows: int, outputs: int) -> dict[str, int]:
-    """The variants that suit a result of this shape, and the workgroups in which each makes it."""
+    """The workgroups in which each variant makes a result of this shape."""
     across = math.ceil(outputs / 64)
-    strips = 8 * across if outputs > 64 else math.ceil(outputs / 8)
-    tiles = {"product-register": _groups(math.ceil(rows / 8) * strips)}
-    if min(rows, outputs) > THIN:
-        tiles["product-small"] = math.ceil(math.ceil(rows / 8) * math.ceil(outputs / 32) / 8)
-        tiles["product-workgroup"] = math.ceil(rows / 64) * across
-        tiles["product-subgroups"] = math.ceil(math.ceil(rows / 16) * across / 4)
-        tiles["product-matrix"] = tiles["product-workgroup"]
-        if rows >= MANY_ROWS:
-            tiles["product-large"] = math.ceil(rows / 128) * across
-    return tiles
+    return {
+        "register": _groups(math.ceil(rows / 8) * (8 * across if across > 1 else math.ceil(outputs / 8))),
+        "small": _groups(8 * math.ceil(rows / 8) * math.ceil(outputs / 32)),
+        "workgroup": math.ceil(rows / 64) * across,
+        "large": math.ceil(rows / 128) * across,
+        "subgroups": _groups(16 * math.ceil(rows / 16) * across),
+        "subgroups-large": _groups(16 * math.ceil(rows / 32) * across),
+        "matrix": math.ceil(rows / 64) * across,
+    }
 
 
 def pick(scores: View, width: int) -> Kernel:
