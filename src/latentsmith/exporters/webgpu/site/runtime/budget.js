@@ -12,7 +12,7 @@ import { placeBanks } from "./streaming.js";
 const LOW_BYTES = 1.2e9; // WebKit ends a page on an iPhone at about 1.5 GB, with no error.
 const SHARE_OF_DEVICE = 0.3;
 const SMALL_GIBIBYTES = 4; // Of a computer's memory.
-const PAGE_BYTES = 350e6; // The browser's own share, the shaders, and the parts that are on their way to the GPU.
+const PAGE_BYTES = 450e6; // The browser's share and the parts in flight, 0.4 GB in Chromium, and some for shaders.
 const TOKENIZER_GROWTH = 10; // From its JSON to its maps.
 const PIXEL_BYTES = 48; // An image's floats as they are read back, and its bytes on a canvas.
 

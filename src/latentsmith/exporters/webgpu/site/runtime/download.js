@@ -46,7 +46,7 @@ const pause = (milliseconds, signal) =>
  * @param {(item: T, signal: AbortSignal) => Promise<unknown>} work
  * @param {AbortSignal} [signal]
  */
-export async function inParallel(items, work, signal) {
+export async function inParallel(items, work, signal, count = PARALLEL_DOWNLOADS) {
   const failed = new AbortController();
   const either = AbortSignal.any(signal ? [signal, failed.signal] : [failed.signal]);
   const waiting = items.values();
@@ -56,7 +56,7 @@ export async function inParallel(items, work, signal) {
       await work(item, either);
     }
   }
-  await Promise.all(Array.from({ length: PARALLEL_DOWNLOADS }, () => serve().catch((error) => failed.abort(error))));
+  await Promise.all(Array.from({ length: count }, () => serve().catch((error) => failed.abort(error))));
   failed.signal.throwIfAborted();
 }
 

@@ -103,8 +103,15 @@ export class Residence {
       } finally {
         this.#users--;
         destroy(buffers);
+        if (buffers.length) await this.#reclaim();
       }
     }
+  }
+
+  /** A destroyed buffer's memory comes back only when the queue next moves, and the next stage must not begin before. */
+  async #reclaim() {
+    this.gpu.device.queue.submit([this.gpu.device.createCommandEncoder().finish()]);
+    await this.gpu.settled().catch(() => {}); // The next use of the device reports its fault.
   }
 
   /**
@@ -126,6 +133,7 @@ export class Residence {
     this.#arrivals.clear();
     this.budget = this.needs.whole(true) / 2;
     this.isLowMemory = true;
+    await this.#reclaim();
     return true;
   }
 

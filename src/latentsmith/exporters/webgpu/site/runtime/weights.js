@@ -9,6 +9,8 @@ import { bytesOf, discard, inParallel } from "./download.js";
 import { requireInput } from "./errors.js";
 import { fromHalf, sum } from "./numbers.js";
 
+const FRUGAL_DOWNLOADS = 2; // A browser makes several copies of each part on its way to storage.
+
 /** @typedef {Blob | Uint8Array<ArrayBuffer>} Bytes */
 /** @typedef {{ data: Bytes | (() => Promise<Bytes>), bytes: number }} Piece */
 
@@ -80,7 +82,7 @@ export async function storeWeights(parts, networks, { signal, onProgress }) {
   const counter = progressOf(bytesOf(all), bytesOf(all) - bytesOf(missing), onProgress);
   const work = async (/** @type {Part} */ part, /** @type {AbortSignal} */ stop) =>
     discard(await parts.read(part, stop, { onBytes: counter(), mustKeep: true }));
-  await inParallel(missing, work, signal);
+  await inParallel(missing, work, signal, FRUGAL_DOWNLOADS);
 }
 
 /** @param {Manifest["networks"]} networks */
