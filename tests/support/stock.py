@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import partial
+from importlib import import_module
 from types import SimpleNamespace
 
 import diffusers
@@ -194,12 +195,22 @@ BUILDERS = {
 }
 TRAINABLE = ["sd15", "klein"]  # A UNet and a transformer, for what training does alike in every family.
 FAMILIES = [*TRAINABLE, "lcm", "sdxl", "flux1-dev", "flux1-schnell", "flux2-dev"]
+MODULES = []  # Beside this one, for each family that `support.contract` describes.
+
+
+def described_families():
+    """They are imported late, so that they can build on this module."""
+    return [import_module(f"support.{module}").MODELS for module in MODULES]
+
+
+def described():
+    return {name: model for family in described_families() for name, model in family.items()}
 
 
 def write(name, folder, seed=0):
     """Norm weights and batch-norm statistics are randomised, because their defaults hide mistakes."""
     torch.manual_seed(seed)
-    pipeline = BUILDERS[name]()
+    pipeline = BUILDERS[name]() if name in BUILDERS else described()[name].build()
     for network in pipeline.components.values():
         for key, tensor in network.state_dict().items() if isinstance(network, torch.nn.Module) else ():
             if key.endswith(("norm_q.weight", "norm_added_q.weight")):
@@ -226,6 +237,11 @@ def _load_flux2_dev(folder):
 def load(folder, sampler=None, name=None):
     """The stock pipeline, with the diffusers scheduler that a sampler's name stands for."""
     name = name or folder.name
+    if model := described().get(name):
+        assert sampler is None
+        pipeline = model.load(folder)
+        pipeline.stock_model = model
+        return pipeline
     sampler = sampler or ("lcm" if name == "lcm" else "euler")
     if name == "flux2-dev":
         pipeline = _load_flux2_dev(folder)
@@ -255,6 +271,10 @@ def denoiser(pipeline):
 
 
 def draw(pipeline, prompt, *, size=(64, 64), steps=3, guidance=3.0, seed=0, negative=None, references=None):
+    generator = torch.Generator("cpu").manual_seed(seed)
+    if hasattr(pipeline, "stock_model"):
+        given = {"size": size, "steps": steps, "guidance": guidance, "negative": negative, "references": references}
+        return pipeline.stock_model.draw(pipeline, prompt, generator=generator, **given)
     options = {"width": size[0], "height": size[1], "num_inference_steps": steps, "guidance_scale": guidance}
     options |= {"image": references} if references else {}
     if isinstance(pipeline, diffusers.FluxPipeline):
@@ -264,7 +284,6 @@ def draw(pipeline, prompt, *, size=(64, 64), steps=3, guidance=3.0, seed=0, nega
     elif negative:
         with torch.no_grad():
             options["negative_prompt_embeds"] = pipeline.encode_prompt(negative)[0]
-    generator = torch.Generator("cpu").manual_seed(seed)
     if isinstance(pipeline.scheduler, diffusers.FlowMatchLCMScheduler):  # FLUX pipelines do not pass it on.
         pipeline.scheduler.step = partial(pipeline.scheduler.step, generator=generator)
     return pipeline(prompt=prompt, generator=generator, **options).images[0]

@@ -9,7 +9,7 @@ import torch
 from latentsmith.compute.cuda_memory import configure_allocator
 from latentsmith.compute.devices import Placement
 from latentsmith.data.buckets import Buckets
-from latentsmith.diagnostics.random_models import RELEASES, open_random, write_configs
+from latentsmith.diagnostics.random_models import open_random, write_configs
 from latentsmith.errors import LatentsmithError, did_you_mean
 from latentsmith.families.base import Family
 from latentsmith.files.paths import PathLike, absolute
@@ -53,7 +53,8 @@ def find_workload(model: PathLike, scratch: Path, resolution: int | None, device
     elif os.path.isabs(ALIASES[name]):
         folder = Path(ALIASES[name])
     else:
-        release = RELEASES[max((alias for alias in RELEASES if name.startswith(alias)), key=len)]
+        releases = next(family.releases for family in FAMILIES if name in family.aliases)
+        release = max(releases, key=lambda each: len(each.alias) * name.startswith(each.alias))
         folder, is_random = write_configs(release, scratch / name), True
     family = open_model(folder)
     side = family.defaults.resolution if resolution is None else resolution

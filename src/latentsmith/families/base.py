@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 from torch import nn
 
+from latentsmith.checkpoints import ldm
 from latentsmith.compute.devices import Placement, choose_placement
 from latentsmith.diffusion.process import SAMPLER_OF, Process
 from latentsmith.encoders.autoencoder import Autoencoder
@@ -22,7 +23,7 @@ from latentsmith.lora.keys import DENOISER, KeyMap, LoraFormat, LoraFormats, Ori
 from latentsmith.weights.component import Component
 from latentsmith.weights.loader import build_stock, check_weights, fill, stock_meta_model
 from latentsmith.weights.locator import ModelFiles
-from latentsmith.weights.repository import Download, Repository
+from latentsmith.weights.repository import Download, Licence, Repository
 from latentsmith.weights.single_file import Config, StateDictAdapter
 
 DEFAULTS_FILE = "latentsmith.json"
@@ -63,10 +64,6 @@ class Release(NamedTuple):
 Layout = dict[
     str, tuple[str, StateDictAdapter]
 ]  # The prefix and the names that a single file gives each part, by its folder.
-
-
-def text_width(denoiser: Config) -> object:
-    return denoiser.get("joint_attention_dim") or denoiser.get("cross_attention_dim")
 
 
 def side_of(sample_size: int | Sequence[int]) -> int:
@@ -124,11 +121,13 @@ class Family(ABC):
 
     name: ClassVar[str]
     aliases: ClassVar[dict[str, str]] = {}  # To a Hub id or a folder.
+    licences: ClassVar[dict[str, Licence]] = {}  # By alias.
     denoiser_class: ClassVar[type[Denoiser]]
     denoiser_folder: ClassVar[str]
     releases: ClassVar[tuple[Release, ...]] = ()
     tiny_release: ClassVar[Release | None] = None  # For `doctor` to check a device with in a moment.
     state_dict_adapter: ClassVar[StateDictAdapter | None] = None  # Of the denoiser, in single files and in LoRAs.
+    vae_adapter: ClassVar[StateDictAdapter] = ldm.VAE  # And of its VAE, in single files.
     lora_formats: ClassVar[LoraFormats | None] = None  # By default only diffusers' own.
     lora_targets: ClassVar[str]  # Matches the path of each module that training adapts.
     convolution_targets: ClassVar[str | None] = None  # And those that `--convolutions` adds.
@@ -154,7 +153,7 @@ class Family(ABC):
     def _check_parts(self) -> None:
         """Parts from the fallback repository are the family's own, and are not asked for until they are needed."""
         model_files, config = self.model_files, self.denoiser_files.config
-        wanted = config.get("in_channels", 0) // self.packing**2
+        wanted = self.latent_channels(config)
         if not model_files.is_from_fallback("vae") and self.autoencoder.channels != wanted:
             raise LatentsmithError(
                 f"The denoiser ({self.denoiser_files}) takes {wanted} latent channels, but {model_files.vae} gives "
@@ -163,12 +162,22 @@ class Family(ABC):
         folders = [encoder.files.folder for encoder in self.text.encoders]
         if model_files.parts.keys().isdisjoint(folders) or any(map(model_files.is_from_fallback, folders)):
             return
-        for name, width in (("hidden", text_width(config)), ("pooled", config.get("pooled_projection_dim"))):
+        for name, width in (("hidden", self.text_width(config)), ("pooled", config.get("pooled_projection_dim"))):
             if isinstance(width, int) and (given := self.text.shapes[name][-1]) != width:
                 raise LatentsmithError(
                     f"The denoiser ({self.denoiser_files}) takes {name} text of width {width}, and is given {given} by "
                     f"{' and '.join(str(each.files) for each in self.text.encoders)}. Give its own --text-encoder."
                 )
+
+    @classmethod
+    def latent_channels(cls, denoiser: Config) -> int:
+        """Those that a denoiser of this config takes, before it packs them."""
+        return int(denoiser.get("in_channels", 0)) // cls.packing**2
+
+    @classmethod
+    def text_width(cls, denoiser: Config) -> object:
+        """Of the `hidden` that a denoiser of this config takes."""
+        return denoiser.get("joint_attention_dim") or denoiser.get("cross_attention_dim")
 
     @classmethod
     @abstractmethod
@@ -212,6 +221,12 @@ class Family(ABC):
         """What the model's latentsmith.json says, or would with the flags that it was opened with."""
         flags = {key: value for key in READING if (value := self.model_files.named.get(key))}
         return read_defaults(self.model_files.repository) | flags
+
+    @property
+    def licence(self) -> Licence | None:
+        """Of a model that was named by an alias or by the same Hub id. A folder or a file may hold any fine-tune."""
+        repo = self.model_files.repository.name.partition("@")[0].lower()
+        return next((each for alias, each in self.licences.items() if self.aliases[alias].lower() == repo), None)
 
     @property
     def max_token_length(self) -> int | None:

@@ -18,7 +18,7 @@ from latentsmith.files.tensor_files import as_stored, size_in_bytes
 from latentsmith.weights.ggml_names import ARCHITECTURE
 from latentsmith.weights.locator import HUB_FILE, WEIGHT_SUFFIXES
 from latentsmith.weights.repository import Folder
-from latentsmith.weights.single_file import Config, SingleFile
+from latentsmith.weights.single_file import Config, SingleFile, StateDictAdapter
 
 VARIABLE = "LATENTSMITH_MODELS_DIR"
 # In any case. The last of each is the name that AUTOMATIC1111's and Forge's web UIs give it.
@@ -66,7 +66,12 @@ class ComfyFolder:
         )
 
     def choose(
-        self, part: str, config: Config, is_exact: bool, check: Callable[[SingleFile], object]
+        self,
+        part: str,
+        config: Config,
+        is_exact: bool,
+        check: Callable[[SingleFile], object],
+        vaes: Sequence[StateDictAdapter] = (ldm.VAE,),
     ) -> SingleFile | None:
         """The best file for the `part` of that folder, and a note of the choice. `check` refuses an incomplete one.
 
@@ -74,7 +79,7 @@ class ComfyFolder:
         """
         kinds, flag = (VAES, "--vae") if part == "vae" else (TEXT_ENCODERS, "--text-encoder")
         if kinds not in self._read:
-            self._read[kinds] = {path: self._candidate(path) for path in _distinct(self._allowed(kinds))}
+            self._read[kinds] = {path: self._candidate(path, vaes) for path in _distinct(self._allowed(kinds))}
         ranked, passed = [], [path for path, each in self._read[kinds].items() if each is None]
         for path, each in self._read[kinds].items():
             try:
@@ -107,10 +112,10 @@ class ComfyFolder:
     def _allowed(self, kinds: Sequence[str]) -> list[Path]:
         return [path for path in self._files(kinds) if self.only is None or str(path) in self.only]
 
-    def _candidate(self, path: Path) -> Candidate | None:
+    def _candidate(self, path: Path, vaes: Sequence[StateDictAdapter]) -> Candidate | None:
         check_stop()
         try:
-            checkpoint = open_checkpoint(_single_file(path), (ldm.VAE, *ENCODERS))
+            checkpoint = open_checkpoint(_single_file(path), (*vaes, *ENCODERS))
         except LatentsmithError:
             return None
         if len(checkpoint.networks) > 1 or checkpoint.unsupported:  # A whole model's parts may be trained for it.

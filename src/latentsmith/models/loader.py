@@ -17,7 +17,7 @@ from latentsmith.checkpoints.original_config import Original, find_original
 from latentsmith.checkpoints.text_encoders import ENCODERS, MODEL_TYPES
 from latentsmith.errors import LatentsmithError, some
 from latentsmith.events.jobs import note
-from latentsmith.families.base import Family, Release, has_part, text_width
+from latentsmith.families.base import Family, Release, has_part
 from latentsmith.models.comfy_folder import ComfyFolder
 from latentsmith.weights.component import Component, tokenizer_folder
 from latentsmith.weights.ggml_names import ARCHITECTURE
@@ -46,6 +46,7 @@ class ModelLoader:
     ) -> None:
         self._found, self._families, self._connect = found, families, connect
         self._denoisers = tuple(dict.fromkeys(filter(None, (family.state_dict_adapter for family in families))))
+        self._vaes = tuple(dict.fromkeys(family.vae_adapter for family in families))
         given = [found.repository, *([found.vae] if found.vae else []), *found.text_encoders]
         self._pipelines = [home.repository for each in given if (home := _home(each))]
         self._note: Callable[[str], None] = note
@@ -88,7 +89,7 @@ class ModelLoader:
         parts |= self._encoders(checkpoint, _slots(index), hub)
         if self._found.vae:
             parts["vae"] = self._given_vae(self._found.vae, release.vae)
-        elif held := checkpoint.of(ldm.VAE):
+        elif held := checkpoint.of(family.vae_adapter):
             parts["vae"] = self._held(held[0], "vae", checkpoint, release.vae)
         else:
             _check_channels(denoiser, release)
@@ -114,7 +115,7 @@ class ModelLoader:
             if files.is_from_fallback(part.folder) or (is_own and (comfy.only or _is_elsewhere(part, reads))):
                 sizes, is_exact = self._sizes.get(part.folder) or (part.config, True)
                 check = partial(self._check_found, type(family), files, part.folder)
-                if file := comfy.choose(part.folder, sizes, is_exact, check):
+                if file := comfy.choose(part.folder, sizes, is_exact, check, self._vaes):
                     files = self._with_found(files, part.folder, file)
         return files
 
@@ -146,7 +147,7 @@ class ModelLoader:
         )
 
     def _open(self, file: SingleFile) -> SingleFileCheckpoint:
-        return open_checkpoint(file, (*self._denoisers, ldm.VAE, *ENCODERS))
+        return open_checkpoint(file, (*self._denoisers, *self._vaes, *ENCODERS))
 
     def _release(self, denoiser: DetectedNetwork, checkpoint: SingleFileCheckpoint) -> tuple[type[Family], Release]:
         """Of the released models of its kind, the one that reads text of the same width, or has as many encoders."""
@@ -167,7 +168,7 @@ class ModelLoader:
         return max(
             kinds,
             key=lambda kind: (
-                text_width(kind[1].denoiser) == text_width(config),
+                kind[0].text_width(kind[1].denoiser) == kind[0].text_width(config),
                 len(_slots(kind[1].pipeline)) == encoders,
             ),
         )
@@ -212,7 +213,7 @@ class ModelLoader:
         if not isinstance(repository, SingleFile):
             return Component(repository, "vae", "vae" if "vae/config.json" in repository.files else "")
         checkpoint = self._open(repository)
-        if not (networks := checkpoint.of(ldm.VAE)):
+        if not (networks := checkpoint.of(*self._vaes)):
             raise LatentsmithError(f"--vae takes a VAE, and {repository.name} holds {_listed(checkpoint)}.")
         return self._held(networks[0], "vae", checkpoint, assumed)
 
@@ -318,7 +319,7 @@ def _marked(checkpoint: SingleFileCheckpoint) -> Config:
 
 def _check_inputs(denoiser: DetectedNetwork) -> None:
     config = denoiser.described().config
-    if (taken := config["in_channels"]) != (given := config["out_channels"] or taken):
+    if (taken := config["in_channels"]) != (given := config.get("out_channels") or taken):
         raise LatentsmithError(
             f"{denoiser.file.name} takes {taken} latent channels and predicts {given}, so it is made for inpainting or "
             "for a control image, as Fill, Canny and Depth are. latentsmith does not support those. "

@@ -34,6 +34,7 @@ FAMILIES: tuple[type[Family], ...] = (
     LatentConsistency,
 )
 ALIASES = {alias: target for family in FAMILIES for alias, target in family.aliases.items()} | standalone.ALIASES
+LICENCES = {family.aliases[alias].lower(): each for family in FAMILIES for alias, each in family.licences.items()}
 MODEL_SETTINGS = {
     "model",
     "vae",
@@ -66,7 +67,7 @@ def open_model(
     that is being `resumed`, only the parts that it recorded are taken from there.
     """
     recorded = None if resumed is None else [resumed.get("vae", ""), *resumed.get("text_encoder", ())]
-    locator, comfy = Locator(ALIASES, downloads), open_comfy_folder(models_dir, recorded)
+    locator, comfy = Locator(ALIASES, downloads, LICENCES), open_comfy_folder(models_dir, recorded)
     found = locator.locate(
         *_resolved(comfy, model, vae, text_encoder), model_yaml, clip_skip, spacing, max_token_length
     )
@@ -99,7 +100,7 @@ def open_text_model(
     models_dir: PathLike | None = None,
 ) -> TextModel:
     """The text side of any model, or a text encoder by itself."""
-    locator, comfy = Locator(ALIASES), open_comfy_folder(models_dir)
+    locator, comfy = Locator(ALIASES, licences=LICENCES), open_comfy_folder(models_dir)
     found = locator.locate(*_resolved(comfy, model, None, text_encoder), model_yaml, clip_skip, None, max_token_length)
     if _is_standalone(found):
         if found.text_encoders or found.model_yaml or clip_skip:

@@ -15,16 +15,19 @@ from latentsmith.errors import LatentsmithError
 from latentsmith.events.jobs import note
 from latentsmith.files.paths import check_room
 from latentsmith.quiet import quietly
-from latentsmith.weights.repository import NOTED_BYTES, Download, Folder, Repository
+from latentsmith.weights.repository import NOTED_BYTES, Download, Folder, Licence, Repository
 
 TIMEOUT_SECONDS = 15
 ANCHORS = ("model_index.json", "config.json")  # A small file that every pipeline, or every standalone network, has.
 
 
-def open_hub(name: str, downloads: Path | None = None, anchors: tuple[str, ...] = ANCHORS) -> Repository:
+def open_hub(
+    name: str, downloads: Path | None = None, anchors: tuple[str, ...] = ANCHORS, licence: Licence | None = None
+) -> Repository:
     """Open `owner/model` or `owner/model@revision`. With no connection, use what was downloaded before.
 
-    It is found again by the first of `anchors` that it has, once that has been downloaded.
+    It is found again by the first of `anchors` that it has, once that has been downloaded. Its `licence` is told
+    before anything of it is first downloaded, and before any weights are.
     """
     repo, _, revision = name.partition("@")
     try:
@@ -37,14 +40,16 @@ def open_hub(name: str, downloads: Path | None = None, anchors: tuple[str, ...] 
                     note(f"The Hub gave no answer for {repo}; using the copy downloaded earlier.")
                 return _HubSnapshot(Path(path).parents[anchor.count("/")], name)
         raise _explain(repo, error) from error
-    return _HubRepo(name, info, downloads, anchors)
+    return _HubRepo(name, info, downloads, anchors, licence)
 
 
 class _HubRepo(Repository):
     """One commit of a repo on the Hub."""
 
-    def __init__(self, name: str, info: hub.ModelInfo, downloads: Path | None, anchors: tuple[str, ...]) -> None:
-        self.name, self._commit, self._downloads = name, info.sha, downloads
+    def __init__(
+        self, name: str, info: hub.ModelInfo, downloads: Path | None, anchors: tuple[str, ...], licence: Licence | None
+    ) -> None:
+        self.name, self._commit, self._downloads, self._untold = name, info.sha, downloads, licence
         self._repo, _, self._revision = name.partition("@")
         self._digests = {file.rfilename: file.lfs.sha256 if file.lfs else None for file in info.siblings or ()}
         self._sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
@@ -103,6 +108,9 @@ class _HubRepo(Repository):
     def _download(self, file: str, revision: str | None) -> Path:
         """Only a long download shows the client's progress bar, and what it has to say of retries."""
         size, folder = self.to_download(file)
+        if size and self._untold and (file in ANCHORS or self._digests[file]):
+            note(self._untold.words(self._repo))
+            self._untold = None
         if is_long := size > NOTED_BYTES:
             note(f"Downloading {self._repo}/{file} ({decimal(size)})")
         if folder is not None:

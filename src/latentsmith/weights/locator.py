@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from latentsmith.files.run_folder import RunFolder
 from latentsmith.files.run_weights import run_of, saved_weights
 from latentsmith.weights.component import Component
 from latentsmith.weights.remote import open_url
-from latentsmith.weights.repository import Folder, Repository
+from latentsmith.weights.repository import Folder, Licence, Repository
 from latentsmith.weights.single_file import FallbackRepo, SingleFile
 
 HUB_ID = r"(?a)\w[\w.-]*/\w[\w.-]*(@\S+)?"
@@ -81,6 +81,7 @@ class Locator:
 
     aliases: Mapping[str, str]
     downloads: PathLike | None = None
+    licences: Mapping[str, Licence] = field(default_factory=dict)  # By Hub id, in lower case.
 
     def locate(
         self,
@@ -136,7 +137,7 @@ class Locator:
             return Folder(path)
         if os.path.isfile(path):
             return SingleFile(str(path), Folder(path.parent), path.name)
-        if "--" not in name and ".." not in name and (repository := _on_the_hub(name, downloads)):
+        if "--" not in name and ".." not in name and (repository := _on_the_hub(name, downloads, self.licences)):
             return repository
         raise LatentsmithError(
             f"There is no model '{name}'.{did_you_mean(name, self.aliases)} Give a folder, a file, a Hub id like "
@@ -144,15 +145,16 @@ class Locator:
         )
 
 
-def _on_the_hub(name: str, downloads: Path | None) -> Repository | None:
+def _on_the_hub(name: str, downloads: Path | None, licences: Mapping[str, Licence]) -> Repository | None:
     from latentsmith.weights.hub import open_hub
 
+    licence = licences.get("/".join(re.split("[/@]", name.lower())[:2]))
     if not name.lower().endswith(WEIGHT_SUFFIXES):
-        return open_hub(name, downloads) if re.fullmatch(HUB_ID, name) else None
+        return open_hub(name, downloads, licence=licence) if re.fullmatch(HUB_ID, name) else None
     match = re.fullmatch(HUB_FILE, name)
     if not match or os.path.isdir(match["owner"]):  # Under a folder that is here, it is a mistyped path.
         return None
-    holder = open_hub(match["model"], downloads, anchors=(match["file"],))
+    holder = open_hub(match["model"], downloads, (match["file"],), licence)
     if match["file"] not in holder.files:
         raise LatentsmithError(f"{match['model']} has no file {match['file']}. Check the name.")
     return SingleFile(name, holder, match["file"])

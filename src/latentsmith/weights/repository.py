@@ -25,6 +25,22 @@ class Download(NamedTuple):
     folder: Path | None = None
 
 
+class Licence(NamedTuple):
+    """The terms of a model on the Hub. A gated one is given only to those who have accepted them there."""
+
+    name: str  # As it would follow "is under".
+    is_gated: bool = False
+    caveat: str = ""  # A sentence on what it forbids.
+
+    def words(self, repo: str) -> str:
+        gate = f"It is gated: accept that at https://huggingface.co/{repo}, then run `hf auth login` or set HF_TOKEN."
+        return " ".join(filter(None, [f"{repo} is under {self.name}.", self.caveat, gate * self.is_gated]))
+
+
+APACHE = Licence("the Apache 2.0 licence")
+NON_COMMERCIAL = "It does not allow commercial use of the model."
+
+
 class Repository(ABC):
     """A set of files: a folder, a repo on the Hub or a bucket. File names use forward slashes."""
 
