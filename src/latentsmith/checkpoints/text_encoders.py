@@ -5,20 +5,30 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
+from latentsmith.checkpoints.released_configs import qwen3
 from latentsmith.encoders.language_model import NOT_TEXT, WRAPPERS
+from latentsmith.encoders.vision_language import VISION
 from latentsmith.files.state_dict import Shapes
 from latentsmith.weights.key_conversion import Naming, OriginalKey, Table, count, look_up, under
-from latentsmith.weights.single_file import InferredConfig, StateDictAdapter
+from latentsmith.weights.single_file import Config, InferredConfig, StateDictAdapter
 
 # The released encoders' widths, and their settings that no shape shows.
 CLIP_L, CLIP_G, CLIP_HEAD_WIDTH, T5_XXL, QWEN3_WIDTHS, MISTRAL = 768, 1280, 64, 4096, (2560, 4096), 5120
 QWEN3_DEPTH, MISTRAL_DEPTH, MISTRAL_HEAD_WIDTH = 36, 40, 128
+QWEN3_VL_ROPE = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+# The vision towers of Qwen3-VL 4B and 8B, by the width of their language models.
+QWEN3_VL_VISION: dict[int, Config] = {
+    2560: {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "deepstack_visual_indexes": [5, 11, 17]},
+    4096: {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "deepstack_visual_indexes": [8, 16, 24]},
+}
 
 MODEL_TYPES = {  # By the class that a pipeline's index names.
     "CLIPTextModel": "clip_text_model",
     "CLIPTextModelWithProjection": "clip_text_model",
     "T5EncoderModel": "t5",
     "Qwen3ForCausalLM": "qwen3",
+    "Qwen3VLModel": "qwen3_vl",
+    "Qwen3VLForConditionalGeneration": "qwen3_vl",
     "Mistral3ForConditionalGeneration": "mistral3",
 }
 EXTRAS = {"position_ids", "logit_scale", "logit_bias", "inv_freq", "tekken_model", "spiece_model", "tokenizer_json"}
@@ -142,6 +152,34 @@ def describe_qwen3(shapes: Shapes) -> InferredConfig:
     return InferredConfig({**config, **sizes, **tied}, sizes["hidden_size"] in QWEN3_WIDTHS)
 
 
+def _qwen3_vl(text: Config, vision: Config, is_tied: bool) -> Config:
+    return {
+        "architectures": ["Qwen3VLForConditionalGeneration"],
+        "model_type": "qwen3_vl",
+        "text_config": text | {"rope_parameters": QWEN3_VL_ROPE, "rms_norm_eps": 1e-6},
+        "vision_config": vision | {"out_hidden_size": text["hidden_size"]},
+        "tie_word_embeddings": is_tied,
+    }
+
+
+def qwen3_vl(width: int, inner: int, is_tied: bool) -> Config:
+    """The config of a released one, whose language model has Qwen3's sizes."""
+    sizes = {key: value for key, value in qwen3(width, inner, is_tied).items() if type(value) is int}
+    return _qwen3_vl(sizes, QWEN3_VL_VISION.get(width, QWEN3_VL_VISION[2560]), is_tied)
+
+
+def describe_qwen3_vl(shapes: Shapes) -> InferredConfig:
+    prefix = "model.language_model"
+    text = _language_model(shapes, prefix, shapes[f"{prefix}.layers.0.self_attn.q_norm.weight"][0], QWEN3_DEPTH)
+    inner, width = shapes["model.visual.blocks.0.mlp.linear_fc1.weight"]
+    vision: Config = {"depth": count(shapes, "model.visual.blocks"), "hidden_size": width, "intermediate_size": inner}
+    if not (released := QWEN3_VL_VISION.get(text["hidden_size"])):
+        taps = list(range(count(shapes, "model.visual.deepstack_merger_list")))
+        positions = shapes["model.visual.pos_embed.weight"][0]
+        vision |= {"deepstack_visual_indexes": taps, "num_position_embeddings": positions, "num_heads": 1}
+    return InferredConfig(_qwen3_vl(text, (released or {}) | vision, "lm_head.weight" not in shapes), bool(released))
+
+
 def describe_mistral(shapes: Shapes) -> InferredConfig:
     head_width = min(MISTRAL_HEAD_WIDTH, shapes["language_model.model.layers.0.self_attn.k_proj.weight"][0])
     sizes = _language_model(shapes, "language_model.model", head_width, MISTRAL_DEPTH)
@@ -171,6 +209,12 @@ def _tidy_language_model(wrapper: str, key: str) -> str | None:
     return key if re.match(NOT_TEXT, key) else re.sub(f"^{WRAPPERS}", wrapper, key)
 
 
+def _tidy_qwen3_vl(key: str) -> str | None:
+    if re.match(VISION, key) and not _is_extra(key):
+        return f"model.{key.removeprefix('model.')}"
+    return _tidy_language_model("model.language_model.", key)
+
+
 _tidy_qwen3 = partial(_tidy_language_model, "model.")
 _tidy_mistral = partial(_tidy_language_model, "language_model.model.")
 CLIP = StateDictAdapter("CLIP", r"(text_model\.)?encoder\.layers\.\d+\.mlp\.fc1\.", describe_clip, tidy=_tidy_clip)
@@ -180,8 +224,9 @@ OPEN_CLIP = StateDictAdapter(
 LINEAR_OPEN_CLIP = replace(OPEN_CLIP, marks=re.escape(PROJECTION), naming=_linear_open_clip_naming)
 T5 = StateDictAdapter("T5", r"encoder\.block\.\d+\.layer\.", describe_t5, tidy=_tidy)
 QWEN3 = StateDictAdapter("Qwen3", rf"{WRAPPERS}layers\.\d+\.self_attn\.q_norm\.", describe_qwen3, tidy=_tidy_qwen3)
+QWEN3_VL = StateDictAdapter("Qwen3-VL", rf"{VISION}deepstack_merger_list\.", describe_qwen3_vl, tidy=_tidy_qwen3_vl)
 MISTRAL3 = StateDictAdapter(
     "Mistral", rf"{WRAPPERS}layers\.\d+\.mlp\.gate_proj\.", describe_mistral, tidy=_tidy_mistral
 )
 # One that has another's marks too comes before it.
-ENCODERS = (CLIP, LINEAR_OPEN_CLIP, OPEN_CLIP, T5, QWEN3, MISTRAL3)
+ENCODERS = (CLIP, LINEAR_OPEN_CLIP, OPEN_CLIP, T5, QWEN3_VL, QWEN3, MISTRAL3)

@@ -1,7 +1,8 @@
 """Rectified flow (Liu et al. 2023): a straight line from the clean latents to noise, predicting its direction."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, ClassVar
 
@@ -9,13 +10,14 @@ import numpy as np
 import torch
 
 from latentsmith.diffusion.process import Noised, Process
-from latentsmith.diffusion.schedule import Level, Schedule, Step, Update, ancestral, first_order, multistep
+from latentsmith.diffusion.schedule import TARGET_TIME, Level, Schedule, Step, Update, ancestral, first_order, multistep
 
 
 class Flow(Process):
     """Time is the noise level sigma, from 0 to 1. A token is `packing` latent cells on a side.
 
-    `sampling_mu` gives the log shift for some tokens and steps, where that is not the config's straight line.
+    `sampling_mu` gives the log shift for some tokens and steps, where that is not the config's straight line, and
+    `training_mu` that of training. `sigmas` gives the levels of some steps before the shift, where they are not even.
     """
 
     timestep_samplings = ("shifted", "logit-normal", "uniform", "shifted-uniform")
@@ -29,10 +31,16 @@ class Flow(Process):
     unplaced: ClassVar = {"dpmpp-2m": ("shift_terminal",)}
 
     def __init__(
-        self, config: dict[str, Any], sampling_mu: Callable[[int, int], float] | None = None, packing: int = 1
+        self,
+        config: dict[str, Any],
+        sampling_mu: Callable[[int, int], float] | None = None,
+        packing: int = 1,
+        training_mu: Callable[[int], float] | None = None,
+        sigmas: Callable[[int], Sequence[float] | None] | None = None,
     ) -> None:
         super().__init__(config)
-        self._sampling_mu, self._packing = sampling_mu, packing
+        self._sampling_mu, self._packing, self._sigmas = sampling_mu, packing, sigmas
+        self._training_mu = training_mu or self._linear_mu
 
     def _linear_mu(self, tokens: int) -> float:
         """For FLUX, 0.5 at 256 tokens and 1.15 at 4096, unclamped."""
@@ -47,7 +55,7 @@ class Flow(Process):
         timestep_sampling, quantile = timestep_sampling or self.timestep_samplings[0], quantile.cpu().float()
         logit = quantile.logit() if "uniform" in timestep_sampling else torch.special.ndtri(quantile)
         if "shifted" in timestep_sampling:
-            logit = logit + self._linear_mu(math.prod(clean.shape[2:]) // self._packing**2)
+            logit = logit + self._training_mu(math.prod(clean.shape[2:]) // self._packing**2)
         time = logit.sigmoid().to(clean.device)
         sigma = time.view(-1, 1, 1, 1)
         return Noised((1 - sigma) * clean + sigma * noise, time, noise - clean)
@@ -67,7 +75,8 @@ class Flow(Process):
             scheduler.set_timesteps(steps)
         else:
             scheduler = self._scheduler("FlowMatchEulerDiscreteScheduler")
-            scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=mu)
+            given = self._sigmas(steps) if self._sigmas else None
+            scheduler.set_timesteps(sigmas=given or np.linspace(1, 1 / steps, steps), mu=mu)
         levels = [Level(1 - sigma, sigma) for sigma in scheduler.sigmas.tolist()]
         if sampler == "dpmpp-2m":
             updates = multistep(levels)
@@ -84,3 +93,14 @@ class Flow(Process):
     def _last_steps(self, sampler: str, steps: int, cells: int, strength: float, takes_all: bool) -> Schedule:
         """FLUX's pipelines round the number of steps up, and the UNets' round it down."""
         return self._schedule(sampler, steps, cells).after(int(steps - steps * strength))
+
+
+class FlowMap(Flow):
+    """A flow whose denoiser predicts the mean direction from its time to a target time (Boffi et al. 2024)."""
+
+    def _schedule(self, sampler: str, steps: int, cells: int) -> Schedule:
+        """Euler's steps jump to the next level. The other samplers are written for the direction at one time."""
+        own = super()._schedule(sampler, steps, cells).steps
+        times = [step.time for step in own]
+        targets = [0.0] * len(own) if sampler == "lcm" else [*times[1:], 0.0] if sampler in ("euler", "ddim") else times
+        return Schedule([replace(step, inputs={TARGET_TIME: time}) for step, time in zip(own, targets, strict=True)])

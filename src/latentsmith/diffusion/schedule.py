@@ -1,11 +1,13 @@
 """A sampler as data, and the one loop that runs any of them."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
+
+TARGET_TIME = "target_time"  # An input of a flow map: the time that its step ends at.
 
 
 class Level(NamedTuple):
@@ -34,6 +36,7 @@ class Step:
     """Predict at `time` from `input_scale * latents`; estimate the clean latents; update.
 
     `estimate` holds the weights of the latents and of the prediction in that estimate. `level` is the latents' own.
+    `inputs` are what the denoiser is told of this step besides its time, by their names in the conditioning.
     """
 
     time: float
@@ -41,6 +44,7 @@ class Step:
     update: Update
     level: Level
     input_scale: float = 1.0
+    inputs: Mapping[str, float] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)
@@ -92,14 +96,14 @@ def multistep(levels: Sequence[Level]) -> list[Update]:
 
 def denoise(
     schedule: Schedule,
-    predict: Callable[[torch.Tensor, float], torch.Tensor],
+    predict: Callable[..., torch.Tensor],
     noise: torch.Tensor,
     fresh_noise: Callable[[], torch.Tensor],
 ) -> Iterator[torch.Tensor]:
-    """Yield the latents after each step."""
+    """Yield the latents after each step. `predict` takes latents, a time, and the step's `inputs` as keywords."""
     latents, previous = noise * schedule.noise_scale, torch.zeros_like(noise)
     for step in schedule.steps:
-        prediction = predict(latents * step.input_scale, step.time)
+        prediction = predict(latents * step.input_scale, step.time, **step.inputs)
         estimate = step.estimate[0] * latents + step.estimate[1] * prediction
         latents = step.update.latents * latents + step.update.estimate * estimate + step.update.previous * previous
         if step.update.noise:

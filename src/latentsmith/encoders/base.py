@@ -2,14 +2,28 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import reduce
+from typing import Any, NamedTuple
 
 import torch
+from PIL import Image
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 Conditioning = dict[str, torch.Tensor]
-TEXT_MASK = "text_mask"  # Beside `hidden`, in its dtype: 1 for each row that the denoiser may attend to, and else 0.
+TEXT_MASK = "text_mask"  # Beside `hidden`, in a batch of captions of different lengths: true for a sample's own rows.
+IMAGE_PLACES = "image_places"  # For each reference that the text encoder saw, the row of `hidden` that it came before.
+
+
+class Illustrated(NamedTuple):
+    """A caption with its references, for a text encoder that sees them. They have the size that the VAE is given."""
+
+    text: str
+    images: Sequence[Image.Image]
+
+
+Prompt = str | Illustrated
 
 
 class TextEncoder(nn.Module, ABC):
@@ -56,14 +70,15 @@ class JoinedEncoder(nn.Module):
         super().__init__()
         self.encoders, self._registered = encoders, nn.ModuleDict(encoders)
 
-    def encode(self, captions: Sequence[str]) -> Conditioning:
+    def encode(self, captions: Sequence[Any]) -> Conditioning:
+        """Of strings, or of any `Prompt` if the model is `seeing`."""
         return _join([encoder.encode(captions) for encoder in self.encoders.values()])
 
     def forward(self, ids: Mapping[str, torch.Tensor]) -> Conditioning:
         """With gradients, from the ids of each encoder, which must need no other tokens."""
         return _join([encoder(ids[folder]) for folder, encoder in self.encoders.items()])
 
-    def encode_for_store(self, captions: Sequence[str]) -> list[Conditioning]:
+    def encode_for_store(self, captions: Sequence[Any]) -> list[Conditioning]:
         results = (encoder.encode_for_store(captions) for encoder in self.encoders.values())
         return [_join(parts) for parts in zip(*results, strict=True)]
 
@@ -76,8 +91,25 @@ def _join(parts: Sequence[Conditioning]) -> Conditioning:
     return {name: group[0] if len(group) == 1 else torch.cat(group, dim=-1) for name, group in groups.items()}
 
 
+def stack(samples: Sequence[Conditioning]) -> Conditioning:
+    """A batch. If its captions differ in length, the shorter are filled with zeros, and it has a `TEXT_MASK`."""
+    batch = {name: torch.stack([each[name] for each in samples]) for name in samples[0] if name != "hidden"}
+    texts = [each["hidden"] for each in samples]
+    if len(set(map(len, texts))) == 1:
+        return batch | {"hidden": torch.stack(texts)}
+    masks = [rows.new_ones(len(rows), dtype=torch.bool) for rows in texts]
+    wide = reduce(torch.promote_types, (rows.dtype for rows in texts))  # One that overflowed was stored in float32.
+    return batch | {
+        "hidden": pad_sequence([rows.to(wide) for rows in texts], batch_first=True),
+        TEXT_MASK: pad_sequence(masks, batch_first=True),
+    }
+
+
 def restore(stored: Conditioning, shared: Conditioning) -> Conditioning:
-    """Undo `encode_for_store`. `padding` counts masked rows that were left out, and `layout` shared ones."""
+    """Undo `encode_for_store`. `repeats` counts copies of the last row that were left out, and `layout` shared rows."""
+    if "repeats" in stored:
+        own = stored["hidden"]
+        return {"hidden": torch.cat([own, own[-1:].expand(int(stored["repeats"]), -1)])}
     if "padding" in stored:
         own, pads = stored["hidden"], int(stored["padding"])
         mask = functional.pad(own.new_ones(len(own)), (0, pads))

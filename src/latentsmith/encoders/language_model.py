@@ -15,7 +15,7 @@ from latentsmith.quiet import quietly
 
 # Cosmos's ways to combine layers, by how many are averaged before joining. Each layer is standardised first.
 POOLINGS = {"full_concat": 1, "mean_pooling": 10**6, "pool_every_n_layers_and_concat": 5}
-WRAPPERS = r"(language_model\.model\.|model\.language_model\.|model\.)?"
+WRAPPERS = r"(language_model\.model\.|model\.language_model\.|language_model\.|model\.)?"
 NOT_TEXT = r"(model\.|language_model\.)?(lm_head|visual|vision_tower|multi_modal_projector)\."
 
 

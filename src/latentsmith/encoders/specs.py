@@ -43,6 +43,8 @@ class TextEncoderSpec(ABC):
     files: Component
     can_be_quantized: ClassVar[bool] = True  # Whether it can be quantized or offloaded as it loads.
     pads_with_end: ClassVar[bool] = False
+    varies_in_length: ClassVar[bool] = False
+    sees_references: ClassVar[bool] = False
 
     @property
     def tokenizer_files(self) -> Component:
@@ -60,6 +62,14 @@ class TextEncoderSpec(ABC):
     @abstractmethod
     def shapes(self) -> Shapes:
         """Of one caption's conditioning."""
+
+    def shapes_for(self, captions: Sequence[str]) -> Shapes:
+        """Of the longest of these."""
+        return self.shapes
+
+    def seeing(self) -> "TextEncoderSpec":
+        """With what it needs to see references, if it `sees_references`."""
+        return self
 
     @abstractmethod
     def _build(self) -> nn.Module: ...
@@ -278,10 +288,27 @@ class TextModel:
 
     @property
     def shapes(self) -> Shapes:
+        """Of one caption's conditioning. If it `varies_in_length`, that is a long caption's."""
+        return self.shapes_for(())
+
+    def shapes_for(self, captions: Sequence[str]) -> Shapes:
+        """Of the longest of these."""
         shapes: Shapes = {}
-        for name, shape in (item for encoder in self.encoders for item in encoder.shapes.items()):
+        for name, shape in (item for encoder in self.encoders for item in encoder.shapes_for(captions).items()):
             shapes[name] = (*shape[:-1], shape[-1] + shapes.get(name, (0,))[-1])
         return shapes
+
+    @property
+    def varies_in_length(self) -> bool:
+        return any(encoder.varies_in_length for encoder in self.encoders)
+
+    @property
+    def sees_references(self) -> bool:
+        return any(encoder.sees_references for encoder in self.encoders)
+
+    def seeing(self) -> "TextModel":
+        """One that takes `Illustrated` captions, if it `sees_references`. It has its own weights and recipe."""
+        return replace(self, encoders=[each.seeing() for each in self.encoders]) if self.sees_references else self
 
     @property
     def clips(self) -> dict[str, ClipSpec]:

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.utils.data import default_collate
 
-from latentsmith.encoders.base import Conditioning
+from latentsmith.encoders.base import Conditioning, stack
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.events.jobs import progress_bar
 from latentsmith.families.base import Family
@@ -110,12 +110,13 @@ class BasePredictions:
 
     def batch(self, passes: Sequence[tuple[Trajectory, int]], weight: float) -> BaseBatch:
         """Of some steps of some trajectories, which are all of one size."""
-        batch: BaseBatch = default_collate([self._sample(*each, weight) for each in passes])
-        return batch
+        *columns, conditionings = zip(*(self._sample(*each, weight) for each in passes), strict=True)
+        return BaseBatch._make([*map(torch.stack, columns), stack(conditionings)])
 
     def _sample(self, trajectory: Trajectory, step: int, weight: float) -> BaseBatch:
         prompt, request = trajectory
         with open_tensors(trajectory.path(self.run)) as file:
             latents, time, target = (file.get_tensor(name)[step] for name in ("latents", "time", "target"))
         settings = self.family.settings_conditioning(request.size, request.guidance, False)
+        settings |= {name: torch.tensor(value) for name, value in request.schedule.steps[step].inputs.items()}
         return BaseBatch(latents, time, target, torch.tensor(weight), self.captions.conditioning(prompt) | settings)

@@ -14,7 +14,8 @@ import pyarrow.compute
 import torch
 from torch.utils._pytree import tree_map
 
-from latentsmith.encoders.base import Conditioning
+from latentsmith.encoders.base import Conditioning, stack
+from latentsmith.encoders.batching import without_filling
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family, Origin, with_references
 from latentsmith.precompute.captions import Captions
@@ -60,7 +61,8 @@ AnyBatch = Batch | BaseBatch
 def split(batch: AnyBatch) -> Iterator[AnyBatch]:
     """Into batches of one sample."""
     for index in range(len(batch.weight)):
-        yield tree_map(itemgetter(slice(index, index + 1)), batch)
+        sample = tree_map(itemgetter(slice(index, index + 1)), batch)
+        yield sample._replace(conditioning=without_filling(sample.conditioning))
 
 
 class SampleOrder:
@@ -187,5 +189,4 @@ class Batches:
 
 def _stack(samples: Sequence[Batch]) -> Batch:
     *columns, conditionings = zip(*samples, strict=True)
-    conditioning = {name: torch.stack([each[name] for each in conditionings]) for name in conditionings[0]}
-    return Batch._make([*map(torch.stack, columns), conditioning])
+    return Batch._make([*map(torch.stack, columns), stack(conditionings)])
