@@ -38,6 +38,7 @@ class Autoencoder(ABC):
     sampled: bool = True
     tile: int | None = None
     class_name: ClassVar[str]  # In diffusers.
+    has_alpha: ClassVar[bool] = False  # Whether it decodes to RGBA, and can encode that.
     config_statistics: ClassVar[tuple[str, ...]] = ()  # Those that it takes from its config, if they are there.
 
     def __post_init__(self) -> None:

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from latentsmith.checkpoints import ldm
 from latentsmith.checkpoints.detection import ADAPTER, open_checkpoint
 from latentsmith.checkpoints.text_encoders import ENCODERS
 from latentsmith.compute.devices import dtype_name
@@ -149,7 +148,8 @@ def adapter_facts(name: Path, tensors: Weights, metadata: Mapping[str, str]) -> 
 
 def _model_facts(file: SingleFile) -> dict[str, Any]:
     denoisers = tuple(dict.fromkeys(filter(None, (family.state_dict_adapter for family in FAMILIES))))
-    checkpoint = open_checkpoint(file, (*denoisers, ldm.VAE, *ENCODERS))
+    vaes = dict.fromkeys(family.vae_adapter for family in FAMILIES)
+    checkpoint = open_checkpoint(file, (*denoisers, *vaes, *ENCODERS))
     parts = [
         {"name": network.adapter.kind, "parameters": sum(map(math.prod, network.shapes.values()))}
         for network in checkpoint.networks

@@ -125,9 +125,8 @@ class Source:
         base, spacing = self.base, self.base.model_files.named.get("spacing")
         settings = [f"CLIP skip {base.clip_skip}"] * (base.clip_skip > 1) + [f"{spacing} spacing"] * bool(spacing)
         settings += [f"prompts of {base.max_token_length} tokens"] if base.text.is_chunked else []
-        is_standardised = not base.model_files.is_from_fallback("vae") and base.model_files.vae.config.get(
-            "latents_mean"
-        )
+        is_usual = not base.model_files.is_from_fallback("vae") and isinstance(base.autoencoder, KLAutoencoder)
+        is_standardised = is_usual and base.model_files.vae.config.get("latents_mean")
         return settings + ["the VAE's latents_mean and latents_std"] * bool(is_standardised)
 
     @property
