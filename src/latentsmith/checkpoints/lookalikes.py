@@ -36,6 +36,7 @@ ENCODERS = {  # By transformers' `model_type`.
     "clip_text_model": Names("clip[lg]", "pony|illustrious|noob"),
     "t5": Names("t5(v11)?xxl(encoder)?", f"flan|pile|{RETRAINED}"),
     "qwen3": Names(r"qwen3\d+b", rf"qwen3\d+bbase|qwen3vl|instruct|thinking|2507|deepseek|guard|engineer|{RETRAINED}"),
+    "qwen3_vl": Names(r"qwen3vl\d+b(instruct)?", rf"thinking|embedding|reranker|{RETRAINED}"),
     "mistral3": Names(
         "mistral3small(flux2)?|mistralsmall3224binstruct2506", f"magistral|devstral|cydonia|250[13]|{RETRAINED}"
     ),

@@ -17,7 +17,9 @@ NETWORKS = {
     r"t_block\.|adaln_single\.": "PixArt or Sana",
     r"joint_blocks\.|pos_embed\.proj\.": "Stable Diffusion 3",
     r"head\.modulation|condition_embedder\.text_embedder\.": "Wan",
-    r"cap_embedder\.": "Z-Image or Lumina",
+    r"siglip_embedder\.": "Z-Image Omni",
+    r"dec_net\.": "a Z-Image that works on pixels",
+    r"layers\.\d+\.adaLN_modulation\.1\.": "Lumina",
     r"time_caption_embed\.": "Lumina or OmniGen",
     r"(net\.)?blocks\.(block0\.|\d+\.adaln_modulation_)": "Cosmos or Anima",
     r"t5_yproj\.": "Mochi",
@@ -35,7 +37,9 @@ NETWORKS = {
 }
 # Things that go with a model, and what to do with each. A ControlNet has the first blocks of its denoiser.
 CONTROLS = {
-    r"input_hint_block\.|controlnet_|pos_embed_input\.": "a ControlNet, not a model. A UNet's goes after --controlnet."
+    r"input_hint_block\.|controlnet_|pos_embed_input\.|control_layers\.": (
+        "a ControlNet, not a model. A UNet's goes after --controlnet."
+    )
 }
 ACCESSORIES = CONTROLS | {
     r"ip_adapter\.": "an IP-Adapter, which latentsmith does not support.",

@@ -27,6 +27,7 @@ from latentsmith.families.base import (
 from latentsmith.families.flux_layers import use_lean_norms
 from latentsmith.families.recipes import TrainingRecipe
 from latentsmith.lora.keys import DENOISER, LoraFormat, LoraFormats
+from latentsmith.weights.repository import APACHE, NON_COMMERCIAL, Licence
 
 INDEX = pipeline_index(
     "FluxPipeline",
@@ -111,6 +112,10 @@ class Flux1(Family):
     aliases: ClassVar = {
         "flux1-dev": "black-forest-labs/FLUX.1-dev",
         "flux1-schnell": "black-forest-labs/FLUX.1-schnell",
+    }
+    licences: ClassVar = {
+        "flux1-dev": Licence("the FLUX.1 [dev] Non-Commercial License", is_gated=True, caveat=NON_COMMERCIAL),
+        "flux1-schnell": APACHE._replace(is_gated=True),
     }
     denoiser_class = Flux1Denoiser
     denoiser_folder, state_dict_adapter, lora_formats = "transformer", bfl.FLUX1, LORA_FORMATS

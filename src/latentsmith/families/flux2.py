@@ -27,6 +27,7 @@ from latentsmith.families.base import (
 from latentsmith.families.flux_layers import use_lean_flux2_blocks
 from latentsmith.families.recipes import TrainingRecipe
 from latentsmith.lora.keys import DENOISER, LoraFormat, LoraFormats
+from latentsmith.weights.repository import APACHE, NON_COMMERCIAL, Licence
 from latentsmith.weights.single_file import Config
 
 KLEIN_PROMPT = PromptConfig(
@@ -68,6 +69,7 @@ DEV_INDEX = pipeline_index(
     diffusers=PARTS,
     transformers={"text_encoder": "Mistral3ForConditionalGeneration", "tokenizer": "PixtralProcessor"},
 )
+RESTRICTED = Licence("the FLUX Non-Commercial License", is_gated=True, caveat=NON_COMMERCIAL)
 DISTILLED = "has the shapes of base and distilled klein alike. If it is distilled, sample with --steps 4 --guidance 1."
 
 
@@ -189,6 +191,7 @@ class Flux2Klein(Flux2):
         "klein-4b-distilled": "black-forest-labs/FLUX.2-klein-4B",
         "klein-9b-distilled": "black-forest-labs/FLUX.2-klein-9B",
     }
+    licences: ClassVar = {alias: APACHE if "4b" in alias else RESTRICTED for alias in aliases}
     language_model, prompt_config = "qwen3", KLEIN_PROMPT
     releases = (
         _release("klein-4b", KLEIN_INDEX, heads=24, double=5, single=20, text=qwen3(2560, 9728, is_tied=True)),
@@ -211,6 +214,7 @@ class Flux2Klein(Flux2):
 class Flux2Dev(Flux2):
     name = "flux2-dev"
     aliases: ClassVar = {"flux2-dev": "black-forest-labs/FLUX.2-dev"}
+    licences: ClassVar = {"flux2-dev": RESTRICTED}
     language_model, prompt_config = "mistral3", DEV_PROMPT
     releases = (_release("flux2-dev", DEV_INDEX, heads=48, double=8, single=48, text=MISTRAL_SMALL),)
     # The rank and the rate are both musubi-tuner's (docs/flux_2.md) and ai-toolkit's, and the alpha and the most steps

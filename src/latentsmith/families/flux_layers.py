@@ -40,7 +40,7 @@ def _rms_norm(norm: Any, values: torch.Tensor) -> torch.Tensor:
     if values.is_cpu and values.dtype == torch.float32 and not torch.compiler.is_compiling():
         squares = torch.linalg.vector_norm(values, dim=-1, keepdim=True).square() / values.shape[-1]
         return torch.mul(values * (squares + norm.eps).rsqrt(), norm.weight)
-    return functional.rms_norm(values, norm.normalized_shape, norm.weight.to(values.dtype), norm.eps)
+    return functional.rms_norm(values, norm.weight.shape, norm.weight.to(values.dtype), norm.eps)
 
 
 def _rotated(values: torch.Tensor, rotation: Rotation) -> torch.Tensor:

@@ -15,6 +15,7 @@ from latentsmith.families.flux2 import Flux2Dev, Flux2Klein
 from latentsmith.families.lcm import LatentConsistency
 from latentsmith.families.sd15 import StableDiffusion
 from latentsmith.families.sdxl import StableDiffusionXL
+from latentsmith.families.z_image import ZImage
 from latentsmith.files.paths import PathLike
 from latentsmith.models.comfy_folder import MODELS, TEXT_ENCODERS, VAES, ComfyFolder, open_comfy_folder
 from latentsmith.models.loader import ModelLoader
@@ -29,6 +30,7 @@ FAMILIES: tuple[type[Family], ...] = (
     Flux2Klein,
     Flux2Dev,
     Flux1,
+    ZImage,
     StableDiffusion,
     StableDiffusionXL,
     LatentConsistency,

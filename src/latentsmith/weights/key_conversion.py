@@ -82,7 +82,8 @@ def to_diffusers(theirs: Weights, shapes: Shapes, naming: Naming, whose: str) ->
     for name, tensor in theirs.items():
         parts, start = wanted[name], 0
         [(first, form), *_], shape = parts, _their_shape(parts, shapes)
-        if tensor.shape != shape and not (form == "1x1 kernel" and tensor.shape == shapes[first]):
+        has_shape = shape in (tensor.shape, (1, *tensor.shape))  # GGUF drops a first axis of one.
+        if not has_shape and not (form == "1x1 kernel" and tensor.shape == shapes[first]):
             raise LatentsmithError(
                 f"In {whose}, {name} has shape {list(tensor.shape)}, but the other tensors call for {list(shape)}. "
                 f"{VARIANT}"

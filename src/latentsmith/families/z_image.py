@@ -1,0 +1,197 @@
+"""Z-Image and its Turbo: Qwen3's last layer but one, FLUX.1's VAE, and a transformer of one stream."""
+
+from functools import cached_property, partial
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from latentsmith.checkpoints import bfl, z_image
+from latentsmith.checkpoints.released_configs import qwen3
+from latentsmith.compute.devices import Placement
+from latentsmith.diffusion.flow import Flow
+from latentsmith.encoders.autoencoder import Autoencoder, KLAutoencoder
+from latentsmith.encoders.base import Conditioning
+from latentsmith.encoders.batching import own_rows
+from latentsmith.encoders.specs import TextModel
+from latentsmith.encoders.unpadded import UnpaddedPrompt, UnpaddedTextSpec
+from latentsmith.errors import LatentsmithError
+from latentsmith.families import flux1
+from latentsmith.families.base import (
+    Configs,
+    Denoiser,
+    Family,
+    Layout,
+    ModelDefaults,
+    Release,
+    kohya_tags,
+    pipeline_index,
+)
+from latentsmith.families.flux_layers import use_lean_norms
+from latentsmith.families.recipes import TrainingRecipe
+from latentsmith.lora.keys import DENOISER, LoraFormat, LoraFormats
+from latentsmith.weights.repository import APACHE
+from latentsmith.weights.single_file import Config
+
+# Qwen3's chat template with thinking on, so it lacks the empty thought that klein's has.
+PROMPT = UnpaddedPrompt("<|im_start|>user\n{prompt}<|im_end|>\n<|im_start|>assistant\n", length=512, layers=(35,))
+LORA_FORMATS = LoraFormats(
+    portable=LoraFormat({DENOISER: "transformer."}, "A and B", has_original_names=False),
+    # As ai-toolkit writes them. Under this prefix, diffusers would not take a fused layer apart.
+    comfy=LoraFormat(
+        {DENOISER: "diffusion_model.", "text_encoder": "text_encoders.qwen3_4b.transformer.model."},
+        "A and B",
+        has_original_names=False,
+    ),
+    kohya=LoraFormat({DENOISER: "lora_unet.", "text_encoder": "lora_te."}, "kohya", has_original_names=True),
+)
+TRANSFORMER = {"_class_name": "ZImageTransformer2DModel", "in_channels": 16, "cap_feat_dim": 2560}
+INDEX = pipeline_index(
+    "ZImagePipeline",
+    diffusers={
+        "transformer": "ZImageTransformer2DModel",
+        "vae": "AutoencoderKL",
+        "scheduler": "FlowMatchEulerDiscreteScheduler",
+    },
+    transformers={"text_encoder": "Qwen3ForCausalLM", "tokenizer": "Qwen2TokenizerFast"},
+)
+TURBO_SHIFT = 3.0  # The base model's is 6, and no other config differs. ComfyUI gives either one this.
+BASE = Release(
+    "z-image",
+    TRANSFORMER | {"axes_lens": z_image.POSITIONS},  # The class's other defaults are the released model's.
+    INDEX | {"_is_distilled": False},  # diffusers passes over a key that starts so.
+    bfl.PLAIN_SCHEDULE | {"shift": TURBO_SHIFT},
+    flux1.VAE,
+    "has the shapes of Z-Image and of its Turbo alike. If it is Turbo, sample with --steps 8 --guidance 1, and train "
+    "with --training-adapter usual.",
+    {"text_encoder": qwen3(2560, 9728, is_tied=True), "vae": flux1.SIZES["vae"]},
+)
+
+
+def _rotated(heads: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
+    """Heads are (batch, token, head, width). Turns are (batch, token, width): a cosine and a sine for each pair."""
+    pairs, turns = heads.float().unflatten(-1, (-1, 2)), turns.detach()[:, :, None].unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():  # It has no complex numbers, and makes one pass of this.
+        (first, second), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        rotated = torch.stack([first * cos - second * sin, second * cos + first * sin], -1)
+    else:
+        rotated = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+    return rotated.flatten(-2).to(heads.dtype)
+
+
+class RealRotaryAttention:
+    """diffusers' attention processor, for rotary embeddings that are held as real numbers, which compilers take."""
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: torch.Tensor,
+        encoder_hidden_states: None,
+        attention_mask: torch.Tensor | None,
+        freqs_cis: torch.Tensor,
+    ) -> Any:
+        layers = attn.to_q, attn.to_k, attn.to_v
+        query, key, value = (layer(hidden_states).unflatten(-1, (attn.heads, -1)) for layer in layers)
+        query, key = _rotated(attn.norm_q(query), freqs_cis), _rotated(attn.norm_k(key), freqs_cis)
+        query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+        mask = None if attention_mask is None else attention_mask[:, None, None]
+        attended = functional.scaled_dot_product_attention(query, key, value, mask)
+        return attn.to_out[0](attended.transpose(1, 2).flatten(2))
+
+
+class ZImageDenoiser(Denoiser):
+    """The network counts time from the noise, and predicts the way to the image.
+
+    It takes each sample unpadded, and fills its text and its image up to multiples of 32 with learned tokens.
+    """
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__(network)
+        rotary = self.network.rope_embedder
+        tables = rotary.precompute_freqs_cis(rotary.axes_dims, rotary.axes_lens, rotary.theta)
+        rotary.freqs_cis = [torch.view_as_real(table).flatten(-2) for table in tables]
+        for block in (*self.network.noise_refiner, *self.network.context_refiner, *self.network.layers):
+            block.attention.set_processor(RealRotaryAttention())
+
+    def forward(self, latents: torch.Tensor, time: torch.Tensor, conditioning: Conditioning) -> torch.Tensor:
+        if max(latents.shape[2:]) > 2 * (most := min(self.network.axes_lens[1:])):
+            raise LatentsmithError(f"Z-Image has positions for {16 * most} pixels along a side. Use a smaller size.")
+        images = list(latents.to(self.dtype).contiguous()[:, :, None])  # Each is a video of one frame.
+        texts = [rows.to(self.dtype) for rows in own_rows(conditioning)]
+        return -torch.stack(self.network(images, 1 - time, texts).sample)[:, :, 0].float()
+
+    def probe(self, generator: torch.Generator) -> torch.Tensor:
+        config, randn = self.network.config, partial(torch.randn, generator=generator)
+        conditioning = {"hidden": randn(1, 8, config.cap_feat_dim)}
+        return self.forward(randn(1, config.in_channels, 8, 8), torch.tensor([0.5]), conditioning)
+
+
+class ZImage(Family):
+    name = "z-image"
+    aliases: ClassVar = {"z-image": "Tongyi-MAI/Z-Image", "z-image-turbo": "Tongyi-MAI/Z-Image-Turbo"}
+    licences: ClassVar = dict.fromkeys(aliases, APACHE)
+    denoiser_class = ZImageDenoiser
+    denoiser_folder, state_dict_adapter, lora_formats = "transformer", z_image.TRANSFORMER, LORA_FORMATS
+    releases = (BASE, BASE._replace(alias="z-image-turbo", pipeline=INDEX))
+    lora_targets = r"layers\.\d+\.(attention|feed_forward)\..*"  # musubi-tuner's: no refiner, and no modulation.
+    # The rank and the rate are both musubi-tuner's (docs/zimage.md) and ai-toolkit's, and the most steps are the
+    # latter's. That fewer images get klein's steps is our rule.
+    training_recipe = TrainingRecipe(
+        source="after ai-toolkit's for Z-Image", rank=32, lr=1e-4, steps=400, steps_per_image=40, max_steps=3000
+    )
+    latent_statistics = ("shift_factor",)
+    packing = 2
+
+    @classmethod
+    def recognises(cls, configs: Configs) -> bool:
+        config = configs.get("transformer", {})
+        is_plain = config.get("qk_norm", True) and not config.get("siglip_feat_dim")  # Omni also reads images.
+        is_read = configs.get("text_encoder", {}).get("model_type") == "qwen3"
+        return config.get("_class_name") == TRANSFORMER["_class_name"] and is_plain and is_read
+
+    @classmethod
+    def latent_channels(cls, denoiser: Config) -> int:
+        return int(denoiser.get("in_channels", 16))
+
+    @classmethod
+    def text_width(cls, denoiser: Config) -> object:
+        return denoiser.get("cap_feat_dim", 2560)
+
+    @property
+    def _is_turbo(self) -> bool:
+        return bool(self.pipeline_config.get("_is_distilled", self.scheduler_config.get("shift") == TURBO_SHIFT))
+
+    def _defaults(self) -> ModelDefaults:
+        """The model cards' guidance is 0 and 4, which diffusers' pipeline counts from 0 where we count from 1."""
+        if self._is_turbo:
+            return ModelDefaults(self.native_resolution, steps=8, guidance=1.0)
+        return ModelDefaults(self.native_resolution, steps=50, guidance=5.0)
+
+    def placement(self, device: str | None, dtype: str | None) -> Placement:
+        if dtype == "float16":
+            raise LatentsmithError("Z-Image overflows float16, and draws black images. Use --dtype bfloat16.")
+        return super().placement(device, dtype)
+
+    @property
+    def lora_tags(self) -> dict[str, str]:
+        return kohya_tags("lora_zimage", "z_image", "Z-Image", "https://github.com/Tongyi-MAI/Z-Image")
+
+    def layout(self, with_text: bool) -> Layout:
+        return {"transformer": ("", z_image.TRANSFORMER)}
+
+    @cached_property
+    def text(self) -> TextModel:
+        return TextModel([UnpaddedTextSpec(self.component("text_encoder"), PROMPT)], torch.bfloat16)
+
+    @cached_property
+    def autoencoder(self) -> Autoencoder:
+        return KLAutoencoder(self.model_files.vae)
+
+    @cached_property
+    def process(self) -> Flow:
+        """It draws with a constant shift, and was trained with FLUX's, which grows with the size, its paper says."""
+        return Flow(self.scheduler_config, packing=self.packing)
+
+    def speed_up_training(self, network: nn.Module) -> None:
+        use_lean_norms(network)
