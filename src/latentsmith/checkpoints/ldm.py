@@ -151,5 +151,5 @@ def _tidy_vae(key: str) -> str | None:
 
 UNET = StateDictAdapter("UNet", r"output_blocks\.", describe_unet, r"up_blocks\.", unet_naming, variants=UNET_VARIANTS)
 VAE = StateDictAdapter(
-    "VAE", r"decoder\.up\.", describe_vae, r"decoder\.up_blocks\.", vae_naming, _tidy_vae, VAE_VARIANTS
+    "VAE", r"decoder\.up\.", describe_vae, r"decoder\.conv_norm_out\.", vae_naming, _tidy_vae, VAE_VARIANTS
 )

@@ -42,6 +42,10 @@ ENCODERS = {  # By transformers' `model_type`.
     ),
 }
 ANY_VAE = Names("flux2v?ae", "(?!)")  # No other has the shapes of FLUX.2's.
+VAE_CLASSES = {
+    "AutoencoderKLQwenImage": Names("qwenimagevae", "wan|hdr|upscale"),  # Wan 2.1's has the same shapes.
+    "AutoencoderKLQwenImage21": Names("qwenimage21vae", "(?!)"),
+}
 
 
 def likeness(config: Config, stem: str, label: str) -> Likeness:
@@ -52,7 +56,7 @@ def likeness(config: Config, stem: str, label: str) -> Likeness:
     elif config["_class_name"] == "AutoencoderKL":
         names = VAES.get(config.get("scaling_factor", 0.18215), ANY_VAE)  # diffusers' default.
     else:
-        names = ANY_VAE
+        names = VAE_CLASSES.get(config["_class_name"], ANY_VAE)
     if re.search(names.other, label) or not re.search(names.sign, label):
         return Likeness.OTHER
     return Likeness.USUAL if re.fullmatch(f"({names.usual}){PRECISION}", stem) else Likeness.UNKNOWN

@@ -27,7 +27,6 @@ NETWORKS = {
     r".+\.time_stack\.": "Stable Video Diffusion",
     r".+\.motion_modules\.": "AnimateDiff",
     r"encoder_hid_proj\.weight": "Kolors or DeepFloyd IF",
-    r"decoder\.upsamples\.": "the VAE of Wan and Qwen-Image",
     r"decoder\.conv_in\.(conv|conv3d)\.": "a video VAE",
     r"taesd_decoder\.|decoder\.layers\.\d+\.conv\.": "TAESD",
     LAYER + r"post_feedforward_layernorm\.": "Gemma",

@@ -18,6 +18,7 @@ from latentsmith.encoders.clip import TOKEN_LENGTHS
 from latentsmith.encoders.specs import TextModel
 from latentsmith.errors import LatentsmithError, some
 from latentsmith.events.jobs import note
+from latentsmith.families.job_names import JobNames
 from latentsmith.families.recipes import TrainingRecipe
 from latentsmith.lora.keys import DENOISER, KeyMap, LoraFormat, LoraFormats, OriginalName, Suggest
 from latentsmith.weights.component import Component
@@ -47,6 +48,8 @@ class ModelDefaults:
     zero_negative: bool = False  # With no negative prompt, guide against zeros and not against the empty text.
     trains_better_as: str | None = None  # Set for models that were distilled to take few steps.
     preview_resolution: int = 512  # The smallest at which it still generates well.
+    training_adapter: str | None = None  # The frozen LoRA that it is usually trained with: a Hub id, or a file in one.
+    distilled: str | None = None  # Of a base: the alias of the few-step model that takes the same LoRAs.
 
 
 class Release(NamedTuple):
@@ -72,7 +75,7 @@ def side_of(sample_size: int | Sequence[int]) -> int:
 
 def has_part(index: Config, folder: str) -> bool:
     """Whether a model_index.json names a class for that folder."""
-    return isinstance(entry := index.get(folder), list) and any(entry)
+    return isinstance(entry := index.get(folder), list) and any(isinstance(name, str) for name in entry)
 
 
 def pipeline_index(name: str, *, diffusers: dict[str, str], transformers: dict[str, str]) -> Config:
@@ -132,6 +135,7 @@ class Family(ABC):
     lora_targets: ClassVar[str]  # Matches the path of each module that training adapts.
     convolution_targets: ClassVar[str | None] = None  # And those that `--convolutions` adds.
     training_recipe: ClassVar[TrainingRecipe] = TrainingRecipe()  # Unless the model states its own.
+    job_names: ClassVar[tuple[JobNames, ...]] = ()
     takes_references: ClassVar[bool] = False  # As latents named `reference_0` and so on, in the conditioning.
     usual_clip_skip: ClassVar[int] = 0  # The layer that it was trained on, from the end. 0 if it reads none.
     latent_statistics: ClassVar[tuple[str, ...]] = ()  # The keys of a VAE's config that its diffusers pipeline reads.

@@ -29,6 +29,7 @@ from latentsmith.families.base import (
     pipeline_index,
 )
 from latentsmith.families.flux_layers import use_lean_norms
+from latentsmith.families.job_names import JobNames
 from latentsmith.families.recipes import TrainingRecipe
 from latentsmith.lora.keys import DENOISER, LoraFormat, LoraFormats
 from latentsmith.weights.repository import APACHE
@@ -57,6 +58,7 @@ INDEX = pipeline_index(
     transformers={"text_encoder": "Qwen3ForCausalLM", "tokenizer": "Qwen2TokenizerFast"},
 )
 TURBO_SHIFT = 3.0  # The base model's is 6, and no other config differs. ComfyUI gives either one this.
+TURBO_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"
 BASE = Release(
     "z-image",
     TRANSFORMER | {"axes_lens": z_image.POSITIONS},  # The class's other defaults are the released model's.
@@ -64,7 +66,7 @@ BASE = Release(
     bfl.PLAIN_SCHEDULE | {"shift": TURBO_SHIFT},
     flux1.VAE,
     "has the shapes of Z-Image and of its Turbo alike. If it is Turbo, sample with --steps 8 --guidance 1, and train "
-    "with --training-adapter usual.",
+    f"with --training-adapter {TURBO_ADAPTER}.",
     {"text_encoder": qwen3(2560, 9728, is_tied=True), "vae": flux1.SIZES["vae"]},
 )
 
@@ -140,6 +142,7 @@ class ZImage(Family):
     training_recipe = TrainingRecipe(
         source="after ai-toolkit's for Z-Image", rank=32, lr=1e-4, steps=400, steps_per_image=40, max_steps=3000
     )
+    job_names = (JobNames(("zimage",), module="lora_zimage", blocks=30),)
     latent_statistics = ("shift_factor",)
     packing = 2
 
@@ -165,8 +168,8 @@ class ZImage(Family):
     def _defaults(self) -> ModelDefaults:
         """The model cards' guidance is 0 and 4, which diffusers' pipeline counts from 0 where we count from 1."""
         if self._is_turbo:
-            return ModelDefaults(self.native_resolution, steps=8, guidance=1.0)
-        return ModelDefaults(self.native_resolution, steps=50, guidance=5.0)
+            return ModelDefaults(self.native_resolution, steps=8, guidance=1.0, training_adapter=TURBO_ADAPTER)
+        return ModelDefaults(self.native_resolution, steps=50, guidance=5.0, distilled="z-image-turbo")
 
     def placement(self, device: str | None, dtype: str | None) -> Placement:
         if dtype == "float16":

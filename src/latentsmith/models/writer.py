@@ -12,7 +12,7 @@ import torch
 from latentsmith.compute.devices import dtype_name
 from latentsmith.errors import LatentsmithError
 from latentsmith.events.jobs import check_stop
-from latentsmith.families.base import DEFAULTS_FILE, Family, Layout
+from latentsmith.families.base import DEFAULTS_FILE, Family, Layout, has_part
 from latentsmith.files.state_dict import Weights
 from latentsmith.files.tensor_files import LazyTensor, Tensors, write_tensors
 from latentsmith.models.loader import INDEX, SCHEDULER
@@ -95,7 +95,7 @@ def documents(
         *networks(family),
         *(tokenizer_folder(encoder.files.folder) for encoder in family.text.encoders),
     }
-    index |= {name: [None, None] for name, entry in index.items() if isinstance(entry, list) and name not in kept}
+    index |= {name: [None, None] for name in index if has_part(index, name) and name not in kept}
     index |= {"requires_safety_checker": False} if "safety_checker" in index else {}
     configs = {INDEX: index, SCHEDULER: family.scheduler_config}
     configs |= {f"{folder}/config.json": _with_dtype(family.component(folder).config, dtype) for folder in folders}

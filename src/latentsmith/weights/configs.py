@@ -33,6 +33,9 @@ class _ConfigLimits(BaseModel):
 
     in_channels: Size = 1
     latent_channels: Size = 1
+    base_dim: Size = 1
+    z_dim: Size = 1
+    dim_mult: list[Size] = Field([], min_length=1, max_length=16)
     block_out_channels: list[Size] = Field([], min_length=1, max_length=16)
     sample_size: Size | Annotated[list[Size], Field(min_length=1)] | None = None
     scaling_factor: Positive = 1

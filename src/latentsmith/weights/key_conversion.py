@@ -1,5 +1,6 @@
 """Other programs' names for a network's tensors. One description serves reading, writing and LoRA keys."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,7 +14,7 @@ from latentsmith.files.state_dict import Shapes, Weights, shapes_of
 from latentsmith.files.tensor_files import LazyTensor
 from latentsmith.weights.loader import VARIANT, check_complete
 
-Form = Literal["same", "halves swapped", "transposed", "1x1 kernel"]
+Form = Literal["same", "halves swapped", "transposed", "1x1 kernel", "one frame", "flattened"]
 
 
 class OriginalKey(NamedTuple):
@@ -66,7 +67,8 @@ def to_original(weights: Weights, naming: Naming) -> Weights:
     for name, parts in stacks(weights, naming).items():
         pieces = [(weights[key], form) for key, form in parts]
         dtype = reduce(torch.promote_types, (tensor.dtype for tensor, _ in pieces))
-        theirs[name] = LazyTensor(_their_shape(parts, shapes), dtype, partial(_stack, pieces))
+        shape = _their_shape(parts, shapes)
+        theirs[name] = LazyTensor(shape, dtype, partial(_stack, pieces, shape))
     return theirs
 
 
@@ -101,6 +103,10 @@ def _their_shape(parts: Sequence[tuple[str, Form]], shapes: Shapes) -> tuple[int
         return sum(shapes[key][0] for key, _ in parts), *shapes[first][1:]
     if form == "1x1 kernel" and len(shapes[first]) == 2:
         return *shapes[first], 1, 1
+    if form == "one frame":  # A video network's kernel.
+        return *shapes[first][:2], 1, *shapes[first][2:]
+    if form == "flattened":
+        return (math.prod(shapes[first]),)
     return shapes[first][::-1] if form == "transposed" else shapes[first]
 
 
@@ -111,11 +117,9 @@ def _turned(tensor: torch.Tensor, form: Form) -> torch.Tensor:
     return tensor.T.contiguous() if form == "transposed" else tensor
 
 
-def _stack(pieces: Sequence[tuple[LazyTensor, Form]]) -> torch.Tensor:
+def _stack(pieces: Sequence[tuple[LazyTensor, Form]], shape: tuple[int, ...]) -> torch.Tensor:
     tensors = [_turned(tensor.read().to(tensor.dtype), form) for tensor, form in pieces]
-    if len(tensors) > 1:
-        return torch.cat(tensors)
-    return tensors[0][..., None, None] if pieces[0][1] == "1x1 kernel" and tensors[0].ndim == 2 else tensors[0]
+    return torch.cat(tensors) if len(tensors) > 1 else tensors[0].reshape(shape)
 
 
 def _unstack(read: Callable[[], torch.Tensor], rows: Any, form: Form, shape: tuple[int, ...]) -> torch.Tensor:
