@@ -83,6 +83,8 @@ def to_state_dict(adapters: Mapping[str, Adapter], lora_format: LoraFormat, keys
     tensors: dict[str, torch.Tensor] = {}
     for role, adapter in adapters.items():
         for module, each, own_format in _named(adapter, role, lora_format, keys):
+            if role not in own_format.prefixes:
+                raise LatentsmithError(f"This format has no names for a LoRA of the {role}. Use --to diffusers.")
             # CLIP's layers are under `text_model` in every file, though not in every class. Its projection never is.
             name = own_format.prefixes[role] + module.removeprefix("text_model.").removesuffix(BIAS)
             name = name.replace("text_model.text_projection", "text_projection")

@@ -93,6 +93,7 @@ def fits(size: tuple[int, int], target: TargetModule, keys: KeyMap) -> bool:
 
 def _known_names(role: str, keys: KeyMap) -> dict[str, TargetModule]:
     known = {path.removeprefix("text_model."): TargetModule(role, [path]) for path in keys.shapes(role)}
+    known |= {path.removesuffix(".0"): each for path, each in known.items() if path.endswith(".to_out.0")}
     for name, modules in keys.stacks.items() if role == DENOISER else ():
         known[name] = TargetModule(role, modules, keys.original[modules[0]].swaps_halves)
         if len(modules) > 1 and not name.endswith(BIAS):  # OneTrainer has numbered the parts, and ComfyUI names three.

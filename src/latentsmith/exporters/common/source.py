@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from latentsmith import __version__
 from latentsmith.data.caption_transforms import PLACEHOLDER
 from latentsmith.encoders.autoencoder import KLAutoencoder
-from latentsmith.encoders.base import TEXT_MASK
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family
 from latentsmith.files.run_folder import RunFolder
@@ -109,8 +108,8 @@ class Source:
         return list(dict.fromkeys(filter(None, found)))
 
     def check_compilable(self, target: str) -> None:
-        """The runtimes of compiled exports know only text with no mask, and VAEs of the usual kind."""
-        if TEXT_MASK in self.base.text.shapes or not isinstance(self.base.autoencoder, KLAutoencoder):
+        """The runtimes of compiled exports know only text of one length with no mask, and VAEs of the usual kind."""
+        if self.base.text.varies_in_length or not isinstance(self.base.autoencoder, KLAutoencoder):
             raise LatentsmithError(f"{self.base.name} cannot be exported to {target}. Use --to diffusers.")
         if self.base.text.is_chunked:
             raise LatentsmithError(
