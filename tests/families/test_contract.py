@@ -1,5 +1,6 @@
 """The contract of each family that has a `StockModel`, and the faults that it must be seen to catch."""
 
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
@@ -9,10 +10,12 @@ from safetensors.torch import load_file
 from support import plain, stock
 from support.contract import TRAPS
 from support.datasets import make_image, write_files, write_photos
+from support.fake_gpu import META, fake_gpu
 from support.runs import PARITY_DB, QUIET, metric, ours
 
 import latentsmith
 from latentsmith.compute.devices import Placement
+from latentsmith.diagnostics.steps import EAGER, OurStep, StepInputs
 from latentsmith.models.registry import open_model
 
 MODELS = stock.described()
@@ -140,6 +143,17 @@ def test_a_full_step_matches(models, name, work):
     run = compare_step(models(name), work, full=True, steps=1, ema=0, rank=None)
     saved = stock.denoiser(stock.load(run / "model", name=name)).state_dict()
     assert all(not saved[key].equal(before) for key, before in work.steps[0].weights.items() if before.ndim == 2)
+
+
+@pytest.mark.parametrize("name", TRAINED)
+def test_doctors_leanest_step_keeps_every_tensor_on_the_device(models, name):
+    mode = {**EAGER, "quantize": "int8", "offload": 1, "gradient_checkpointing": True}
+    inputs = StepInputs.of(open_model(models(name)), replace(CPU, dtype=torch.bfloat16), 96, mode)
+    plan = inputs.plan().on(META)
+    with fake_gpu():
+        step = OurStep(inputs._replace(placement=plan.denoiser), plan)
+        step()
+    assert len(plan.checkpointed) == plan.blocks > 0 and all(each.is_meta for each in step.parameters.values())
 
 
 @pytest.mark.parametrize("name", TRAINED)

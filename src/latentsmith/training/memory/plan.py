@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from pyarrow import compute
 from rich.filesize import decimal
 from torch import nn
 
@@ -42,6 +43,7 @@ AUTOCAST_GROWTH = 1.26  # CUDA's autocast keeps the tensors around norms in floa
 # Compiling saves moving about 8 bytes for each that a step's blocks keep, and takes about a minute. On a card that
 # moves 500 GB a second, it is repaid once the steps have kept this many: 250 steps of klein-4B at 1024 px.
 COMPILING_REPAID = 60 * 500e9 / 8
+LONGEST_CAPTIONS = 64  # By their bytes. The one of the most tokens is sought among these.
 _COUNTED: dict[str, Activations] = {}
 
 
@@ -51,6 +53,7 @@ class BatchShape(NamedTuple):
     samples: int
     shapes: list[tuple[int, ...]]
     accumulate: int = 1  # Such batches in a step.
+    captions: tuple[str, ...] = ()  # The dataset's longest, for a model whose text varies in length.
 
     @classmethod
     def heaviest(cls, order: SampleOrder, settings: DataSettings) -> "BatchShape":
@@ -62,10 +65,13 @@ class BatchShape(NamedTuple):
             samples[:] = settings.batch_size
         chosen = (samples * manifest.column("pixels")[first]).argmax()
         view = manifest[int(first[chosen])].views[0]
+        texts = compute.struct_field(compute.list_flatten(manifest.table["captions"]), "text")
+        longest = texts.take(compute.top_k_unstable(compute.binary_length(texts), LONGEST_CAPTIONS))
         return cls(
             int(samples[chosen]),
             [tuple(e.parts[0].shape) for e in (view.latents, *view.references)],
             settings.accumulate,
+            tuple(longest.to_pylist()),
         )
 
 
@@ -205,7 +211,8 @@ def _activations(family: Family, placement: Placement, targets: Targets, load: B
     is_full = not targets.ranks
     adapted = [*targets.ranks] if targets.kind is LoraFactors else targets.shapes(family.meta_denoiser())
     clips = [(family.text.clips[role].meta_model(), own) for role, own in targets.text.items()]
-    model = family.name, family.denoiser_files.config, family.text.shapes, repr([own.shapes(m) for m, own in clips])
+    text_shapes = family.text.shapes_for(load.captions)
+    model = family.name, family.denoiser_files.config, text_shapes, repr([own.shapes(m) for m, own in clips])
     key = content_key(*model, is_full, str(dtype), placement.device.type, repr(attention), repr(adapted), load[:2])
     if key in _COUNTED:
         return _COUNTED[key]
@@ -213,7 +220,7 @@ def _activations(family: Family, placement: Placement, targets: Targets, load: B
     family.speed_up_training(network)
     latents, *references = (torch.empty(shape, device="meta") for shape in load.shapes)
     height, width = (side * family.autoencoder.reduction for side in latents.shape[1:])
-    text = {name: torch.empty(shape, device="meta") for name, shape in family.text.shapes.items()}
+    text = {name: torch.empty(shape, device="meta") for name, shape in text_shapes.items()}
     denoiser, ids = _with_clips(family.denoiser_class(network), family, targets, load.samples)
     sample = with_references(text | family.settings_conditioning((width, height), 1.0, False), references)
 
