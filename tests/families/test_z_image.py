@@ -1,6 +1,5 @@
 """What is Z-Image's own. `test_contract.py` has its text, images and steps."""
 
-
 import diffusers
 import pytest
 import torch

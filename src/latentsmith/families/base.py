@@ -21,7 +21,7 @@ from latentsmith.events.jobs import note
 from latentsmith.families.job_names import JobNames
 from latentsmith.families.recipes import TrainingRecipe
 from latentsmith.lora.keys import DENOISER, KeyMap, LoraFormat, LoraFormats, OriginalName, Suggest
-from latentsmith.weights.component import Component
+from latentsmith.weights.component import Component, tokenizer_folder
 from latentsmith.weights.loader import build_stock, check_weights, fill, stock_meta_model
 from latentsmith.weights.locator import ModelFiles
 from latentsmith.weights.repository import Download, Licence, Repository
@@ -137,6 +137,7 @@ class Family(ABC):
     training_recipe: ClassVar[TrainingRecipe] = TrainingRecipe()  # Unless the model states its own.
     job_names: ClassVar[tuple[JobNames, ...]] = ()
     takes_references: ClassVar[bool] = False  # As latents named `reference_0` and so on, in the conditioning.
+    scales_references: ClassVar[bool] = False  # Whether it stretches them to the area of the image that it draws.
     usual_clip_skip: ClassVar[int] = 0  # The layer that it was trained on, from the end. 0 if it reads none.
     latent_statistics: ClassVar[tuple[str, ...]] = ()  # The keys of a VAE's config that its diffusers pipeline reads.
     packing: ClassVar[int] = 1  # The denoiser folds this many latent cells, squared, into a token.
@@ -296,6 +297,7 @@ class Family(ABC):
             note(f"{self.name} never reads CLIP's last layer, so --clip-skip 1 is the same as its usual {usual}.")
         used = ("scheduler", "vae", "tokenizer", self.denoiser_folder, *(e.files.folder for e in self.text.encoders))
         index = self.pipeline_config
+        used += (tokenizer_folder("text_encoder", index),)
         parts = [folder for folder in index if has_part(index, folder) and not folder.startswith(used + SAFETY)]
         if parts:
             note(f"The model's {some(parts)} is not used.")

@@ -43,7 +43,7 @@ def _rms_norm(norm: Any, values: torch.Tensor) -> torch.Tensor:
     return functional.rms_norm(values, norm.weight.shape, norm.weight.to(values.dtype), norm.eps)
 
 
-def _rotated(values: torch.Tensor, rotation: Rotation) -> torch.Tensor:
+def rotated(values: torch.Tensor, rotation: Rotation) -> torch.Tensor:
     if torch.compiler.is_compiling():  # It has no complex numbers, and makes one pass of this.
         first, second = values.float().unflatten(-1, (-1, 2)).unbind(-1)
         cos, sin = (each[:, None, ::2] for each in rotation)
@@ -65,7 +65,7 @@ def _single_block(
     projected = attention.to_qkv_mlp_proj(torch.addcmul(shift, block.norm(hidden_states), 1 + scale))
     *heads, mlp_gate, mlp_value = projected.split([attention.inner_dim] * 3 + [attention.mlp_hidden_dim] * 2, dim=-1)
     query, key, value = (each.unflatten(-1, (-1, attention.head_dim)) for each in heads)
-    query, key = _rotated(attention.norm_q(query), image_rotary_emb), _rotated(attention.norm_k(key), image_rotary_emb)
+    query, key = rotated(attention.norm_q(query), image_rotary_emb), rotated(attention.norm_k(key), image_rotary_emb)
     attended = functional.scaled_dot_product_attention(*(each.transpose(1, 2) for each in (query, key, value)))  # type: ignore[arg-type]
     change = attention.to_out(
         torch.cat([attended.transpose(1, 2).flatten(2), functional.silu(mlp_gate) * mlp_value], -1)

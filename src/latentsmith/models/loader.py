@@ -19,7 +19,7 @@ from latentsmith.errors import LatentsmithError, some
 from latentsmith.events.jobs import note
 from latentsmith.families.base import Family, Release, has_part
 from latentsmith.models.comfy_folder import ComfyFolder
-from latentsmith.weights.component import Component, tokenizer_folder
+from latentsmith.weights.component import PROCESSOR, Component, tokenizer_folder
 from latentsmith.weights.ggml_names import ARCHITECTURE
 from latentsmith.weights.loader import check_weights
 from latentsmith.weights.locator import ModelFiles, ModelLocation
@@ -56,9 +56,10 @@ class ModelLoader:
         repository = self._found.repository
         if self._found.model_yaml:
             raise LatentsmithError(f"--model-yaml is for single-file checkpoints. {repository.name} has its configs.")
-        parts = self._given_encoders(_slots(repository.read_json(INDEX)))
+        parts = self._given_encoders(_slots(index := repository.read_json(INDEX)))
         for folder, part in parts.items():
-            parts[folder] = replace(part, tokenizer=part.tokenizer or Component(repository, tokenizer_folder(folder)))
+            tokenizer = part.tokenizer or Component(repository, tokenizer_folder(folder, index))
+            parts[folder] = replace(part, tokenizer=tokenizer)
         if self._found.vae:
             own = Component(repository, "vae").config if "vae/config.json" in repository.files else {}
             parts["vae"] = self._given_vae(self._found.vae, _latent_settings(own))
@@ -86,7 +87,7 @@ class ModelLoader:
         scheduler = (source.read_json(SCHEDULER) if source else release.scheduler) | _marked(checkpoint)
 
         parts: dict[str, Component] = {denoiser.folder: replace(denoiser, overrides=original.unet)}
-        parts |= self._encoders(checkpoint, _slots(index), hub)
+        parts |= self._encoders(checkpoint, index, hub)
         if self._found.vae:
             parts["vae"] = self._given_vae(self._found.vae, release.vae)
         elif held := checkpoint.of(family.vae_adapter):
@@ -125,9 +126,10 @@ class ModelLoader:
             latents = _latent_settings(self._sizes["vae"][0] if self._sizes else lacking.config)
             part, named["vae"] = replace(self._given_vae(file, latents), overrides=lacking.overrides), file.name
         else:
-            part = self._given_encoders({folder: _slots(files.repository.read_json(INDEX))[folder]}, [file])[folder]
-            tokenizer = part.tokenizer or lacking.tokenizer or Component(files.repository, tokenizer_folder(folder))
-            part = replace(part, tokenizer=tokenizer)
+            index = files.repository.read_json(INDEX)
+            part = self._given_encoders({folder: _slots(index)[folder]}, [file])[folder]
+            own = lacking.tokenizer or Component(files.repository, tokenizer_folder(folder, index))
+            part = replace(part, tokenizer=part.tokenizer or own)
             named["text_encoder"] = [*(named["text_encoder"] or ()), file.name]
         return replace(files, named=named, parts=files.parts | {folder: part})
 
@@ -217,9 +219,9 @@ class ModelLoader:
             raise LatentsmithError(f"--vae takes a VAE, and {repository.name} holds {_listed(checkpoint)}.")
         return self._held(networks[0], "vae", checkpoint, assumed)
 
-    def _encoders(self, checkpoint: SingleFileCheckpoint, slots: Slots, hub: str) -> dict[str, Component]:
+    def _encoders(self, checkpoint: SingleFileCheckpoint, index: Config, hub: str) -> dict[str, Component]:
         """From the flags, else from the file, else from the Hub. Each has its own tokenizer, or else the model's."""
-        parts = self._held_encoders(checkpoint, slots)
+        parts = self._held_encoders(checkpoint, slots := _slots(index))
         taken = {part.prefix for part in parts.values() if isinstance(part, FilePart)}
         for network in checkpoint.of(*ENCODERS):
             if network.prefix not in taken:
@@ -227,7 +229,7 @@ class ModelLoader:
         parts |= self._given_encoders(slots)
         for folder, kind in slots.items():
             part = parts.get(folder) or self._fallback(hub, folder, f"give a {kind} with --text-encoder")
-            fallback = self._fallback(hub, tokenizer_folder(folder), TOKENIZER_ADVICE)
+            fallback = self._fallback(hub, tokenizer_folder(folder, index), TOKENIZER_ADVICE)
             tokenizer = _tokenizer_in(checkpoint.documents, folder) or fallback
             parts[folder] = replace(part, tokenizer=part.tokenizer or tokenizer)
         return parts
@@ -288,14 +290,19 @@ def _folder_encoders(repository: Repository, slots: Slots) -> dict[str, Componen
             raise _no_place(config, repository.name, slots)
         return {folder: Component(repository, folder, "", _tokenizer_in(repository, ""))}
     theirs = _slots(repository.read_json(INDEX))
-    if not (shared := [folder for folder, kind in slots.items() if theirs.get(folder) == kind]):
+    if not (shared := [folder for folder, kind in slots.items() if _is_same_model(theirs.get(folder, ""), kind)]):
         raise LatentsmithError(f"{repository.name} has no text encoder for this model: {', '.join(slots.values())}.")
     return {folder: Component(repository, folder, None, _tokenizer_in(repository, folder)) for folder in shared}
 
 
+def _is_same_model(first: str, second: str) -> bool:
+    """Of two classes. Pipelines load one language model with its head, or without."""
+    return MODEL_TYPES.get(first, first) == MODEL_TYPES.get(second, second)
+
+
 def _tokenizer_in(repository: Repository, encoder_folder: str) -> Component | None:
-    tokenizer = Component(repository, tokenizer_folder(encoder_folder))
-    return tokenizer if tokenizer.has_vocabulary else None
+    places = (Component(repository, folder) for folder in (tokenizer_folder(encoder_folder), PROCESSOR))
+    return next((each for each in places if each.has_vocabulary), None)
 
 
 def _home(repository: Repository) -> Component | None:

@@ -12,6 +12,7 @@ from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family, has_part
 from latentsmith.families.flux1 import Flux1
 from latentsmith.families.flux2 import Flux2Dev, Flux2Klein
+from latentsmith.families.krea2 import Krea2
 from latentsmith.families.lcm import LatentConsistency
 from latentsmith.families.sd15 import StableDiffusion
 from latentsmith.families.sdxl import StableDiffusionXL
@@ -31,6 +32,7 @@ FAMILIES: tuple[type[Family], ...] = (
     Flux2Dev,
     Flux1,
     ZImage,
+    Krea2,
     StableDiffusion,
     StableDiffusionXL,
     LatentConsistency,

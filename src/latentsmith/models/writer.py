@@ -93,7 +93,7 @@ def documents(
     kept = {
         "scheduler",
         *networks(family),
-        *(tokenizer_folder(encoder.files.folder) for encoder in family.text.encoders),
+        *(tokenizer_folder(encoder.files.folder, index) for encoder in family.text.encoders),
     }
     index |= {name: [None, None] for name in index if has_part(index, name) and name not in kept}
     index |= {"requires_safety_checker": False} if "safety_checker" in index else {}
@@ -103,7 +103,7 @@ def documents(
     if any(map(family.model_files.named.get, ("clip_skip", "max_token_length"))):
         verbatim[DEFAULTS_FILE] = json.dumps(family.stated).encode()
     for encoder in family.text.encoders:
-        files, folder = encoder.tokenizer_files, tokenizer_folder(encoder.files.folder)
+        files, folder = encoder.tokenizer_files, tokenizer_folder(encoder.files.folder, index)
         if encoder.files.folder not in folders or (isinstance(files.repository, FallbackRepo) and not with_fallback):
             continue
         if INDEX in files.repository.files:

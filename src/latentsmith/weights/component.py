@@ -1,7 +1,7 @@
 """One part of a model, such as its VAE or its tokenizer: a folder of a repository."""
 
 import posixpath
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -32,7 +32,11 @@ TOKENIZER_FILES = (
     *("tokenizer.json", "vocab.json", "merges.txt", "spiece.model", "tokenizer.model"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
 )
-PROCESSOR_FILES = ("chat_template.jinja", "chat_template.json", "processor_config.json", "preprocessor_config.json")
+PROCESSOR_FILES = (
+    *("chat_template.jinja", "chat_template.json"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+)
+PROCESSOR = "processor"
 # Keys that say who saved a config, from where, or in what precision, and change no result.
 INCIDENTAL = ("_diffusers_version", "_name_or_path", "name_or_path", "transformers_version", "dtype", "torch_dtype")
 
@@ -210,8 +214,10 @@ def keep_variants(parts: Sequence[Component], was_used: Callable[[], bool]) -> N
         part.variants[:] = names
 
 
-def tokenizer_folder(encoder_folder: str) -> str:
-    return encoder_folder.replace("text_encoder", "tokenizer")
+def tokenizer_folder(encoder_folder: str, index: Container[str] = ()) -> str:
+    """A pipeline whose `index` names no tokenizer may have it in its processor."""
+    folder = encoder_folder.replace("text_encoder", "tokenizer")
+    return PROCESSOR if PROCESSOR in index and folder not in index else folder
 
 
 def essential(config: dict[str, Any]) -> dict[str, Any]:
