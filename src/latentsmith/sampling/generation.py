@@ -10,7 +10,7 @@ from latentsmith.compute.attention import best_kernels
 from latentsmith.compute.devices import Placement, dtype_name, is_out_of_memory, release_memory
 from latentsmith.diffusion.schedule import denoise
 from latentsmith.encoders.autoencoder import Autoencoder, VaeDecoder
-from latentsmith.encoders.base import Conditioning
+from latentsmith.encoders.base import Conditioning, stack
 from latentsmith.errors import LatentsmithError
 from latentsmith.events.jobs import check_stop, note, progress_bar
 from latentsmith.families.base import Family
@@ -51,12 +51,13 @@ def generate(
     inputs = [
         text | family.settings_conditioning(request.size, request.guidance, is_negative) for text, is_negative in sides
     ]
-    conditioning = {name: torch.stack([each[name].to(device) for each in inputs]) for name in inputs[0]}
+    conditioning = stack([{name: tensor.to(device) for name, tensor in each.items()} for each in inputs])
 
-    def predict(latents: torch.Tensor, time: float) -> torch.Tensor:
+    def predict(latents: torch.Tensor, time: float, **of_step: float) -> torch.Tensor:
         times = torch.full((len(inputs),), float(time), device=device)
+        told = conditioning | {name: torch.full_like(times, value) for name, value in of_step.items()}
         with best_kernels(device):
-            both: torch.Tensor = denoiser(latents.expand(len(inputs), -1, -1, -1), times, conditioning)
+            both: torch.Tensor = denoiser(latents.expand(len(inputs), -1, -1, -1), times, told)
         return both[:1] + request.guidance * (both[1:] - both[:1]) if request.uses_negative else both
 
     start, generator = resume_from or first_noise(request)
