@@ -140,10 +140,9 @@ def test_bfloat16_draws_nearly_the_same_image_and_float16_is_refused(models):
         ours(model, dtype="float16")
 
 
-@pytest.mark.parametrize("target", ["coreml"])
-def test_an_export_that_it_lacks_is_refused_before_any_work(models, tmp_path, loads, target):
+def test_an_export_that_it_lacks_is_refused_before_any_work(models, tmp_path, loads):
     with pytest.raises(LatentsmithError, match="z-image cannot be exported"):
-        latentsmith.export(models("z-image"), to=target, out=tmp_path / "out")
+        latentsmith.export(models("z-image"), to="coreml", out=tmp_path / "out")
     assert (loads, list(tmp_path.iterdir())) == ([], [])
 
 

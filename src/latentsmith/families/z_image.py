@@ -117,8 +117,6 @@ class ZImageDenoiser(Denoiser):
             block.attention.set_processor(RealRotaryAttention())
 
     def forward(self, latents: torch.Tensor, time: torch.Tensor, conditioning: Conditioning) -> torch.Tensor:
-        if max(latents.shape[2:]) > 2 * (most := min(self.network.axes_lens[1:])):
-            raise LatentsmithError(f"Z-Image has positions for {16 * most} pixels along a side. Use a smaller size.")
         images = list(latents.to(self.dtype).contiguous()[:, :, None])  # Each is a video of one frame.
         texts = [rows.to(self.dtype) for rows in own_rows(conditioning)]
         return -torch.stack(self.network(images, 1 - time, texts).sample)[:, :, 0].float()
