@@ -12,7 +12,7 @@ class JobNames(NamedTuple):
     repacks: Mapping[str, str] = {}  # The alias to open for a `name_or_path` that holds only ComfyUI's files.
     matches_target: bool = False  # Its default for `match_target_res`.
     module: str | None = None  # musubi-tuner's `network_module`, without its package.
-    versions: tuple[str, ...] = ()  # Its `model_version`, if that module has several models.
+    versions: tuple[str, ...] = ()  # Its `model_version`, if that module has several. The default has "" too.
     blocks: float = 1  # The `blocks_to_swap` that would be all of them.
-    shift: str | None = None  # The `timestep_sampling` that is the model's own schedule, if it has one to itself.
+    shift: str = ""  # Each `timestep_sampling` that is the model's own schedule, with spaces between.
     takes_guidance: bool = False  # As an input, in place of a negative prompt.

@@ -38,6 +38,7 @@ class Targets(NamedTuple):
     text: Mapping[str, Any] = {}  # The `Targets` of each CLIP encoder that is adapted, by its role.
     scale: Scales = 1.0
     role: str = DENOISER
+    frozen: int = 0  # The values in the training adapter, which is held beside them.
 
     @classmethod
     def continuing(cls, start: Adapter) -> "Targets":
