@@ -1,4 +1,4 @@
-"""Any mode, depth, profile or transparency to 8-bit sRGB on white."""
+"""Any mode, depth, profile or transparency to 8-bit sRGB: on white, or with its alpha."""
 
 import io
 from contextlib import suppress
@@ -10,7 +10,8 @@ from PIL import Image, ImageCms
 SRGB_GAMMA = 1 / 2.2
 
 
-def to_srgb(image: Image.Image) -> Image.Image:
+def to_srgb(image: Image.Image, keeps_alpha: bool = False) -> Image.Image:
+    """With `keeps_alpha` it is RGBA, even if it is opaque."""
     info = image.info
     image, alpha = _split_alpha(_to_eight_bits(image))
     transform = _transform(info.get("icc_profile") or b"", image.mode)
@@ -18,7 +19,9 @@ def to_srgb(image: Image.Image) -> Image.Image:
     gamma = info.get("gamma")  # A PNG with no profile may state its gamma alone.
     if gamma and not transform and "srgb" not in info and abs(gamma - SRGB_GAMMA) > 0.01:
         image = image.point([round(255 * (value / 255) ** (SRGB_GAMMA / gamma)) for value in range(256)] * 3)
-    if alpha is not None:
+    if keeps_alpha:
+        image.putalpha(255 if alpha is None else alpha)
+    elif alpha is not None:
         image = Image.composite(image, Image.new("RGB", image.size, "white"), alpha)
     image.info = {}
     return image

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
 
 from latentsmith.data.buckets import Buckets, Crop
 from latentsmith.data.files import UnusableError
@@ -30,14 +30,24 @@ def reference_crop(size: Size, multiple: int, target: Size | None = None) -> Cro
     return Crop((width, height), spare_x // 2, spare_y // 2, (width - spare_x, height - spare_y))
 
 
+def stretched_crop(size: Size, multiple: int, target: Size) -> Crop:
+    """Resize to the area of `target`, with each side at the nearest multiple. Nothing is trimmed."""
+    ratio = size[0] / size[1]
+    across = math.sqrt(math.prod(target) * ratio)
+    width, height = (max(round(side / multiple), 1) * multiple for side in (across, across / ratio))
+    return Crop((width, height), 0, 0, (width, height))
+
+
 @dataclass(frozen=True)
 class CropConfig:
-    """The settings that decide a sample's crops."""
+    """The settings that decide a sample's crops, and whether its captions are encoded with those of its references."""
 
     buckets: tuple[Buckets, ...]
     flip: bool = False
     match_target_size: bool = False
     takes_references: bool = False
+    scales_references: bool = False  # They then always match their target's size.
+    sees_references: bool = False
 
     @classmethod
     def of(cls, preprocessing: Preprocessing, resolution: int, multiple: int, takes_references: bool) -> Self:
@@ -45,6 +55,11 @@ class CropConfig:
         sides = preprocessing.resolution or [resolution]
         buckets = tuple(Buckets(side, multiple, preprocessing.square) for side in sides)
         return cls(buckets, preprocessing.flip, preprocessing.match_target_size, takes_references)
+
+    def identity(self) -> dict[str, Any]:
+        """It names a dataset's pin in the store, so what format 1 did not have is there only if it is set."""
+        later = ("scales_references", "sees_references")
+        return {name: value for name, value in asdict(self).items() if value or name not in later}
 
     def crops(self, target: Size, references: Sequence[Size]) -> list[list[list[Crop]]]:
         """For each resolution, and each way round: the crop of the target, and then of each reference."""
@@ -54,6 +69,8 @@ class CropConfig:
     def _reference(self, buckets: Buckets, target: Size, size: Size) -> Crop:
         crop = buckets.crop(*target)
         is_same_shape = math.isclose(size[0] * target[1], size[1] * target[0], rel_tol=0.005)
-        if self.match_target_size and is_same_shape and not buckets.square:
+        if (self.match_target_size or self.scales_references) and is_same_shape and not buckets.square:
             return crop  # The two halves of an edit then line up, pixel for pixel.
+        if self.scales_references:
+            return stretched_crop(size, buckets.multiple, crop.size)
         return reference_crop(size, buckets.multiple, crop.size if self.match_target_size else None)

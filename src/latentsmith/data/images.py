@@ -1,5 +1,6 @@
 """Decoding images: upright, in sRGB, and no larger than they are needed."""
 
+import hashlib
 import io
 import warnings
 from collections.abc import Iterator
@@ -86,22 +87,26 @@ def upright_size(data: bytes) -> tuple[int, int]:
         return _turned(image.size, _orientation(image, data))
 
 
-def decode(data: bytes, at_least: tuple[int, int] | None = None) -> Image.Image:
+def decode(data: bytes, at_least: tuple[int, int] | None = None, keeps_alpha: bool = False) -> Image.Image:
     """The upright sRGB image. With `at_least`, a JPEG may come out reduced to no less than that size."""
     with _opened(data) as image:
         orientation = _orientation(image, data)
         if at_least and image.format in ("JPEG", "MPO"):
             image.draft(None, _turned(at_least, orientation))
         image.load()
-        srgb = to_srgb(image)
+        srgb = to_srgb(image, keeps_alpha)
         srgb.getexif()[ExifTags.Base.Orientation] = orientation
         ImageOps.exif_transpose(srgb, in_place=True)
         return srgb
 
 
-def decode_crop(data: bytes, crop: Crop) -> Image.Image:
+def decode_crop(data: bytes, crop: Crop, keeps_alpha: bool = False) -> Image.Image:
     """The image as the model sees it."""
-    return cut(decode(data, (DRAFT_MARGIN * crop.resized[0], DRAFT_MARGIN * crop.resized[1])), crop)
+    return cut(decode(data, (DRAFT_MARGIN * crop.resized[0], DRAFT_MARGIN * crop.resized[1]), keeps_alpha), crop)
+
+
+def pixel_digest(image: Image.Image) -> str:
+    return hashlib.sha256(repr((image.mode, image.size)).encode() + image.tobytes()).hexdigest()
 
 
 def cut(image: Image.Image, crop: Crop) -> Image.Image:

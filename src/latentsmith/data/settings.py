@@ -87,7 +87,7 @@ class Preprocessing(Settings):
     caption_suffix: Text = ""
     """Words to put after every caption."""
     references: Annotated[list[Location] | None, Listed] = None
-    """A folder of reference images for FLUX.2, named like their targets; may be repeated."""
+    """A folder of reference images for a model that edits, named like their targets; may be repeated."""
     match_target_size: bool = False
     """Resize each reference to its target's area, in place of limiting it to 1024² pixels."""
     masks: Location | None = None

@@ -45,6 +45,7 @@ class CachedDataset(Dataset[dict[str, Any]]):
     A sample has `name`, `caption`, `latents` (normalised CHW, sampled afresh with torch's generator), `hidden`,
     `pooled` where the family has it, and `original_size` (height, width) and `crop` (top, left), as SDXL takes them.
     `masks` adds a `mask`, and `references` add `reference_0` and so on. Flips and caption variants are chosen afresh.
+    Where the text encoder sees references, `image_places` has the row of `hidden` that each one came before.
     """
 
     __signature__ = inspect.signature(_cache).replace(return_annotation=None)
@@ -68,7 +69,7 @@ class CachedDataset(Dataset[dict[str, Any]]):
             "latents": latents,
             "original_size": torch.tensor([row.original_height, row.original_width]),
             "crop": torch.tensor([view.top, view.left]),
-        } | with_references(self._captions.conditioning(caption) | mask, references)
+        } | with_references(self._captions.conditioning(view.caption(caption)) | mask, references)
 
     def batches(self, batch_size: int, seed: int = 0) -> "BucketBatches":
         """For a DataLoader's `batch_sampler`: shuffled batches of one shape each, with kohya's repeats."""

@@ -12,6 +12,7 @@ from latentsmith.data.crops import CropConfig, check_reference
 from latentsmith.data.dataset import Unit
 from latentsmith.data.files import Blob, UnusableError
 from latentsmith.data.records import Sample, Skipped
+from latentsmith.encoders.base import Prompt
 from latentsmith.events.jobs import check_stop
 from latentsmith.files.memo import Memo
 from latentsmith.store.entries import content_key
@@ -35,6 +36,13 @@ class ImageEntry(NamedTuple):
         return content_key(kind, self.digest, crop.resized, crop.left, crop.top, crop.size, *["flipped"] * crop.flip)
 
 
+class ReferencedCaption(NamedTuple):
+    """A caption whose entry depends on references too, since the text encoder sees them."""
+
+    text: str
+    references: list[ImageEntry]
+
+
 class PlannedSample(NamedTuple):
     """A sample, with its full size. `sizes` has, for each resolution, unflipped and then flipped, all of its images."""
 
@@ -46,6 +54,12 @@ class PlannedSample(NamedTuple):
     sizes: list[list[list[ImageEntry]]]
     remarks: tuple[str, ...] = ()
     cut: tuple[int, int, str] | None = None  # Of its longest caption, if not all is read: tokens, limit and text.
+    shows_references: bool = False  # Whether it has some, and the text encoder sees them.
+
+    def referenced_captions(self, view: Sequence[ImageEntry]) -> list[ReferencedCaption]:
+        """Those of one size and way round, if it `shows_references`. The empty one is for dropout and guidance."""
+        texts = dict.fromkeys((*self.captions, "")) if self.shows_references else ()
+        return [ReferencedCaption(text, [image for image in view if image.slot > 0]) for text in texts]
 
 
 class ScanTask(NamedTuple):
@@ -86,8 +100,17 @@ def image_digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def text_key(caption: str) -> str:
-    return content_key("caption", caption)
+def text_key(caption: Prompt | ReferencedCaption) -> str:
+    """A reference counts by its file and crop, or by its pixels if it has been cut already."""
+    if isinstance(caption, str):
+        return content_key("caption", caption)
+    if isinstance(caption, ReferencedCaption):
+        return content_key("caption", caption.text, images.VERSION, [image.key for image in caption.references])
+    return content_key("caption", caption.text, list(map(images.pixel_digest, caption.images)))
+
+
+def text_of(caption: Prompt | ReferencedCaption) -> str:
+    return caption if isinstance(caption, str) else caption.text
 
 
 def files_of(sample: Sample, with_references: bool = True) -> list[SampleFile]:
@@ -143,4 +166,5 @@ def plan_sample(sample: Sample, files: list[SampleFile], crop_config: CropConfig
 
     sizes = [list(map(entries, flips)) for flips in crop_config.crops(target.size, [file.size for file in references])]
     remarks = (*sample.remarks, *[NO_REFERENCES] * (len(references) < len(sample.references)))
-    return PlannedSample(sample.name, (sample.caption, *sample.variants), sample.repeats, *target.size, sizes, remarks)
+    captions, shows = (sample.caption, *sample.variants), bool(references) and crop_config.sees_references
+    return PlannedSample(sample.name, captions, sample.repeats, *target.size, sizes, remarks, shows_references=shows)

@@ -1,6 +1,5 @@
 """Writing a cached dataset out as the `shard-000000.pt` files that common training scripts read."""
 
-import math
 import os
 import posixpath
 import re
@@ -8,6 +7,7 @@ import shutil
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -97,11 +97,14 @@ def earlier_shards(folder: Path) -> list[Path]:
 def _size(job: CacheJob) -> int:
     vae = job.family.autoencoder
     latents = (job.images.resolution // vae.reduction) ** 2 * vae.channels
-    return len(job.plan) * (latents + sum(map(math.prod, job.family.text.shapes.values()))) * torch.bfloat16.itemsize
+    text = job.captions.mean_values([sample.captions[0] for _, sample in islice(job.plan.samples(), SHARD_SAMPLES)])
+    return len(job.plan) * (latents + text) * torch.bfloat16.itemsize
 
 
 def bytes_to_reserve(job: CacheJob, folder: Path) -> int:
     """Refuse a disk too small for the shards, before any encoding. Return what they will take of the store's disk."""
+    if job.shows_references:
+        raise LatentsmithError("Shards hold one image for each sample, and this dataset has references too.")
     size, freed = _size(job), sum(path.stat().st_size for path in (*earlier_shards(folder), *folder.glob(f"{STAGE}/*")))
     if size > (free := shutil.disk_usage(nearest_folder(folder / MARKER)).free + freed):
         raise LatentsmithError(f"The shards would take {decimal(size)}, but {folder} has {decimal(free)} free.")

@@ -1,5 +1,6 @@
 """`embed`: text embeddings for a list of captions, kept in the store and never all in memory."""
 
+import math
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import closing, nullcontext
@@ -37,7 +38,7 @@ class EmbedSummary(TypedDict):
     duplicates: int
     skipped: list[SkippedFile]
     text: Counts
-    shapes: dict[str, tuple[int, ...]]
+    shapes: dict[str, tuple[int, ...]]  # Of the longest caption, where lengths vary.
     out: str | None
 
 
@@ -67,7 +68,8 @@ def embed(settings: EmbedSettings) -> Embeddings:
             work = CaptionWork(Store(settings.store), executor.dtype, None, text)
             entries, reader, encoded = _encode(distinct, work, executor, place, path)
         # Some language models project their last layer to a width that their config does not give.
-        shapes = {name: tuple(tensor.shape) for name, tensor in reader.read(entries[distinct[0]]).items()}
+        longest = max(entries.values(), key=lambda entry: sum(math.prod(part.shape) for part in entry.parts))
+        shapes = embedding_files.shapes_of(reader.read(longest))
         summary = EmbedSummary(
             captions=len(distinct),
             duplicates=duplicates,
@@ -78,7 +80,9 @@ def embed(settings: EmbedSettings) -> Embeddings:
         )
         embeddings = Embeddings(entries, reader, summary)
         if path:
-            embedding_files.write(path, embeddings, shapes, work.dtype, settings.force)
+            embedding_files.write(
+                path, embeddings, None if text.varies_in_length else shapes, work.dtype, settings.force
+            )
     return embeddings
 
 
@@ -100,7 +104,8 @@ def _encode(
         missing = [MissingEntry(key, well_formed(caption)) for caption, key in keys.items() if key not in index]
         size = work.stored_bytes((caption for _, caption in missing), len(missing))
         if out:
-            embedding_files.check_fits(out, work.text.shapes, work.dtype, captions, size * store.shares_disk(out))
+            reserved, values = size * store.shares_disk(out), work.mean_values(list(map(well_formed, captions)))
+            embedding_files.check_fits(out, work.text.shapes, work.dtype, captions, reserved, values)
         check_disk(store, 0, size)
         if tasks := list(work.tasks(missing, index)):
             encode_all(executor, work, tasks, sum(len(task.wanted) for task in tasks), fail)

@@ -46,23 +46,37 @@ def check_output(out: PathLike, force: bool) -> Path:
     return path
 
 
-def check_fits(path: Path, shapes: Shapes, dtype: torch.dtype, captions: Sequence[str], reserved: int) -> None:
-    """Fail before encoding. `reserved` is what the store is about to take from the same disk."""
+def check_fits(
+    path: Path, shapes: Shapes, dtype: torch.dtype, captions: Sequence[str], reserved: int, values: int | None = None
+) -> None:
+    """Fail before encoding. `reserved` is what the store is about to take from the same disk.
+
+    `values` is the mean for a caption, where not all have those `shapes`.
+    """
     if _is_pickle(path) and set(shapes) != {"hidden"}:
         raise LatentsmithError(
             "A pickle holds one tensor for a caption, and this model also has a pooled one. Write .safetensors."
         )
-    size = len(captions) * sum(map(math.prod, shapes.values())) * (2 if _is_pickle(path) else dtype.itemsize)
+    size = (
+        len(captions) * (values or sum(map(math.prod, shapes.values()))) * (2 if _is_pickle(path) else dtype.itemsize)
+    )
     if not _is_pickle(path) and _most_header_bytes(captions, shapes, size) > MAX_HEADER:
         raise LatentsmithError("So many captions do not fit the 100 MB header of a safetensors file. Split the list.")
     what = f"{path}, with {decimal(reserved)} for the store," if reserved else path
     check_room(path, size + reserved, what, f"Make room, or choose another --out{' or --store' * bool(reserved)}.")
 
 
+def shapes_of(conditioning: Conditioning) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in conditioning.items()}
+
+
 def write(
-    path: Path, embeddings: Mapping[str, Conditioning], shapes: Shapes, dtype: torch.dtype, force: bool = False
+    path: Path, embeddings: Mapping[str, Conditioning], shapes: Shapes | None, dtype: torch.dtype, force: bool = False
 ) -> None:
-    """In safetensors, caption n's tensors are `n.hidden` and `n.pooled`, and the metadata lists the captions."""
+    """In safetensors, caption n's tensors are `n.hidden` and `n.pooled`, and the metadata lists the captions.
+
+    Without the `shapes` that all have, each caption is read once more to learn its own.
+    """
     dtype = torch.bfloat16 if _is_pickle(path) else dtype
     with EMBEDDINGS.replacing(path, force) as scratch, progress_bar("Writing", len(embeddings)) as bar:
 
@@ -85,7 +99,7 @@ def write(
             lazy = {
                 f"{number}.{name}": LazyTensor(shape, dtype, partial(read, caption, name))
                 for number, caption in enumerate(embeddings)
-                for name, shape in shapes.items()
+                for name, shape in (shapes or shapes_of(embeddings[caption])).items()
             }
             write_tensors(scratch, lazy, EMBEDDINGS.tag | {"captions": json.dumps(list(embeddings))})
 

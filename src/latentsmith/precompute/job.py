@@ -1,9 +1,9 @@
 """One cache job: plan, predict the size, encode the images, then encode the captions."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain
 from typing import NamedTuple, Self, TypedDict
@@ -13,18 +13,19 @@ from rich.filesize import decimal
 from latentsmith.data.crops import CropConfig
 from latentsmith.data.dataset import Dataset
 from latentsmith.data.records import Damaged, Skipped
+from latentsmith.encoders.base import Illustrated, Prompt
 from latentsmith.errors import LatentsmithError, some
 from latentsmith.events.jobs import note, progress_bar
 from latentsmith.families.base import Family
 from latentsmith.files.paths import absolute
 from latentsmith.precompute.caption_limit import CaptionLimit, in_batches
 from latentsmith.precompute.captions import CaptionReader
-from latentsmith.precompute.dataset_scan import ImageEntry, text_key
+from latentsmith.precompute.dataset_scan import ImageEntry, ReferencedCaption, text_key, text_of
 from latentsmith.precompute.executors import Executor, check_stored, encode_all
 from latentsmith.precompute.manifest import Caption, Manifest, rows_of
 from latentsmith.precompute.plan import CachePlan
 from latentsmith.precompute.review import Review, review
-from latentsmith.precompute.work import SHARED_ROWS, CaptionWork, LatentWork, MissingEntry, Work
+from latentsmith.precompute.work import SHARED_ROWS, CaptionWork, EncodeTask, LatentWork, MissingEntry, Work
 from latentsmith.redaction import redacted
 from latentsmith.store.entries import Entry
 from latentsmith.store.index import Index
@@ -68,7 +69,9 @@ class Subset(NamedTuple):
         if dataset.preprocessing.references and not family.takes_references:
             raise LatentsmithError(f"{family.name} takes no reference images. Leave out --references.")
         side = resolution or family.defaults.resolution
-        return cls(dataset, CropConfig.of(dataset.preprocessing, side, family.size_multiple, family.takes_references))
+        crops = CropConfig.of(dataset.preprocessing, side, family.size_multiple, family.takes_references)
+        scales, sees = family.scales_references, family.text.sees_references
+        return cls(dataset, replace(crops, scales_references=scales, sees_references=sees))
 
 
 def full_name(subsets: Sequence[Subset], number: int, name: str) -> str:
@@ -160,6 +163,8 @@ class CacheJob:
         self.limit = CaptionLimit(self.family.text) if self.uses_captions else None
         with ExitStack() as opened:
             self._read_datasets(opened)
+            if self.uses_captions and self.shows_references:
+                self._require_text()
             self.derived = self.derive(self.plan) if self.derive else ()
             self._extras = {text_key(prompt): prompt for prompt in ("", *self.prompts, *self.derived)}
             self.latents = opened.enter_context(closing(self._index(self.images)))
@@ -190,6 +195,17 @@ class CacheJob:
         for number, (dataset, _) in enumerate(self.subsets if self.part[1] == 1 else ()):
             check_control_images(number, dataset, self.plan)
 
+    @property
+    def shows_references(self) -> bool:
+        return self.family.text.sees_references and self.plan.has_references()
+
+    def _require_text(self) -> None:
+        if not self.with_text:
+            raise LatentsmithError(
+                f"The text encoder of {self.family.name} reads references with their captions, which it does only "
+                "while they are cached. Leave out --no-text: such a caption takes little room in the store."
+            )
+
     def _index(self, work: Work) -> Index:
         return Index(work.namespace)
 
@@ -219,11 +235,12 @@ class CacheJob:
         preprocessing = dataset.preprocessing.model_dump(exclude={"resolution"}, exclude_defaults=True)
         settings = [
             redacted(preprocessing),
-            asdict(crop_config),
+            crop_config.identity(),
             self.part,
             list(pins),
         ]  # Their hash names the pin on disk.
-        pin_keys(self.store, owner or Owner("dataset", absolute(dataset.name), settings), pins)
+        self._owner = owner or Owner("dataset", absolute(dataset.name), settings)
+        pin_keys(self.store, self._owner, pins)
         # Only now are the entries safe from `store gc`, which may have removed some since they were looked up.
         for kind, index in ({"latents": self.latents} | ({"text": self.text} if self.with_text else {})).items():
             if index.refresh():
@@ -232,8 +249,20 @@ class CacheJob:
         with dataset.reading():
             self._encode_images()
         if self.with_text:
-            self._encode_captions()
+            with dataset.reading() if self.shows_references else nullcontext():
+                self._encode_captions()
         return self._summary(latents + text)
+
+    def encode_illustrated(self, prompts: Iterable[Prompt]) -> None:
+        """Those that have images, once it has `run` for a run, which keeps its earlier pins when it adds more."""
+        if wanted := {text_key(each): each for each in prompts if isinstance(each, Illustrated)}:
+            self._require_text()
+            pin_keys(self.store, self._owner, {self.text.namespace.address: wanted})
+            self.text.refresh()
+            if missing := [MissingEntry(key, each) for key, each in wanted.items() if key not in self.text]:
+                fail = partial(self._fail_caption, {key: each.text for key, each in wanted.items()})
+                encode_all(self.executor, self.captions, [EncodeTask(missing)], len(missing), fail)
+                check_stored(self.text, wanted)
 
     def bytes_to_write(self) -> tuple[int, int]:
         """Of latents, and of text."""
@@ -241,13 +270,13 @@ class CacheJob:
         if not self.with_text:
             return latents, 0
         count = sum(1 for _ in self._missing_captions())
-        text = self.captions.stored_bytes((caption for _, caption in self._missing_captions()), count)
+        text = self.captions.stored_bytes((text_of(caption) for _, caption in self._missing_captions()), count)
         if SHARED_ROWS not in self.text:
             text += self.family.text.shared_values() * self.executor.dtype.itemsize
         return latents, text
 
     def manifest(self) -> Manifest:
-        rows = (rows_of(*numbered, self._entry, self.caption) for numbered in self.plan.samples())
+        rows = (rows_of(*numbered, self._entry, self.caption, self._referenced) for numbered in self.plan.samples())
         return Manifest.from_rows(chain.from_iterable(rows))
 
     def _entry(self, image: ImageEntry) -> Entry:
@@ -258,6 +287,15 @@ class CacheJob:
 
     def caption(self, text: str) -> Caption:
         return Caption(text, self.text[text_key(text)] if self.with_text else None)
+
+    def prompt(self, prompt: Prompt) -> Caption:
+        """One that has images must have been given to `encode_illustrated`."""
+        return self.caption(prompt) if isinstance(prompt, str) else Caption(prompt.text, self.text[text_key(prompt)])
+
+    def _referenced(self, caption: ReferencedCaption) -> Caption:
+        """A job that only plans has no entry for it."""
+        key = text_key(caption)
+        return Caption(caption.text, self.text[key] if self.with_text and key in self.text else None)
 
     def refuse_damage(self) -> None:
         for number, (dataset, _) in enumerate(self.subsets):
@@ -289,16 +327,21 @@ class CacheJob:
         yield from (MissingEntry(key, prompt) for key, prompt in self._extras.items() if key not in self.text)
         yield from (MissingEntry(key, text) for _, key, text in self.plan.missing("text") if key not in self._extras)
 
-    def _encode_captions(self) -> None:
-        def fail(key: str, reason: str) -> None:
-            if key in self._extras or key == SHARED_ROWS:
-                prompt = self._extras.get(key, "")
-                raise LatentsmithError(f"The prompt {prompt!r} {Work.not_finite}. Check the text encoder.")
-            self.plan.fail(key, reason)
+    def _caption_tasks(self) -> Iterator[EncodeTask]:
+        plain = (each for each in self._missing_captions() if isinstance(each.value, str))
+        yield from self.captions.tasks(plain, self.text)
+        yield from self.plan.referenced_caption_tasks() if self.shows_references else ()
 
-        if count := sum(len(task.wanted) for task in self.captions.tasks(self._missing_captions(), self.text)):
-            tasks = self.captions.tasks(self._missing_captions(), self.text)
-            encode_all(self.executor, self.captions, tasks, count, fail)
+    def _fail_caption(self, prompts: dict[str, str], key: str, reason: str) -> None:
+        """A sample is skipped, but nothing can stand in for one of `prompts`."""
+        if key in prompts or key == SHARED_ROWS:
+            raise LatentsmithError(f"The prompt {prompts.get(key, '')!r} {Work.not_finite}. Check the text encoder.")
+        self.plan.fail(key, reason)
+
+    def _encode_captions(self) -> None:
+        if count := sum(len(task.wanted) for task in self._caption_tasks()):
+            fail = partial(self._fail_caption, self._extras)
+            encode_all(self.executor, self.captions, self._caption_tasks(), count, fail)
             check_stored(self.text, (key for key, _ in self._missing_captions()))
             self._refuse_if_empty()
 

@@ -1,7 +1,7 @@
 """A dataset's samples, each pinned to the bytes of its entries: one ranged read per tensor, and no index."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -11,23 +11,30 @@ import torch
 from numpy.typing import NDArray
 
 from latentsmith.errors import LatentsmithError
-from latentsmith.precompute.dataset_scan import MASK, ImageEntry, PlannedSample
+from latentsmith.precompute.dataset_scan import MASK, ImageEntry, PlannedSample, ReferencedCaption
 from latentsmith.store.commits import PART_FIELDS
 from latentsmith.store.entries import Entry, TensorSpan, content_key
 
 NUMBER, KEY, TEXT = pyarrow.int32(), pyarrow.string(), pyarrow.large_string()
 ENTRY = pyarrow.struct({"key": KEY, "shard": KEY, "parts": pyarrow.list_(pyarrow.struct(PART_FIELDS))})
+CAPTIONS = pyarrow.list_(pyarrow.struct({"text": TEXT, "entry": ENTRY}))
 VIEW = pyarrow.struct(
     {"left": NUMBER, "top": NUMBER, "latents": ENTRY, "references": pyarrow.list_(ENTRY), "mask": ENTRY}
+    | {"captions": CAPTIONS}
 )
 SCHEMA = pyarrow.schema(
     {"name": TEXT, "picture": KEY, "content": KEY, "shapes": pyarrow.int64()}
     | dict.fromkeys(("pixels", "subset", "repeats", "original_width", "original_height", "width", "height"), NUMBER)
-    | {"views": pyarrow.list_(VIEW), "captions": pyarrow.list_(pyarrow.struct({"text": TEXT, "entry": ENTRY}))}
+    | {"views": pyarrow.list_(VIEW), "captions": CAPTIONS}
 )
 CHUNK_ROWS = 4096
 MAX_EPOCH = 200 * 10**6  # An epoch's order is held in memory.
 Indices = NDArray[np.int64]
+
+
+class Caption(NamedTuple):
+    text: str
+    entry: Entry | None  # None where text is not stored, or each view has an entry of its own.
 
 
 class CachedView(NamedTuple):
@@ -38,11 +45,11 @@ class CachedView(NamedTuple):
     latents: Entry
     references: list[Entry]
     mask: Entry | None
+    captions: Sequence[Caption] = ()  # If the text encoder saw its references: its row's, and the empty one.
 
-
-class Caption(NamedTuple):
-    text: str
-    entry: Entry | None  # None where text is not stored.
+    def caption(self, plain: Caption) -> Caption:
+        """One of its row's, or the empty one, as it goes with these references."""
+        return {each.text: each for each in self.captions}[plain.text] if self.captions else plain
 
 
 class ManifestRow(NamedTuple):
@@ -68,13 +75,18 @@ class ManifestRow(NamedTuple):
 
 
 def rows_of(
-    subset: int, sample: PlannedSample, entry: Callable[[ImageEntry], Entry], caption: Callable[[str], Caption]
+    subset: int,
+    sample: PlannedSample,
+    entry: Callable[[ImageEntry], Entry],
+    caption: Callable[[str], Caption],
+    referenced: Callable[[ReferencedCaption], Caption] = lambda each: Caption(each.text, None),
 ) -> Iterator[ManifestRow]:
     def cached_view(images: list[ImageEntry]) -> CachedView:
         crop, entries = images[0].crop, {image.slot: entry(image) for image in images}
         left = crop.resized[0] - crop.size[0] - crop.left if crop.flip else crop.left
         references = [entries[slot] for slot in entries if slot > 0]
-        return CachedView(left, crop.top, entries[0], references, entries.get(MASK))
+        captions = list(map(referenced, sample.referenced_captions(images)))
+        return CachedView(left, crop.top, entries[0], references, entries.get(MASK), captions)
 
     for flips in sample.sizes:
         keys, target = [[image.key for image in view] for view in flips], flips[0][0]
@@ -84,7 +96,7 @@ def rows_of(
             *(int(content_key(sizes)[:15], 16), sum(map(math.prod, sizes)), subset, sample.repeats),
             *(sample.width, sample.height, *target.crop.size),
             list(map(cached_view, flips)),
-            list(map(caption, sample.captions)),
+            [Caption(text, None) if sample.shows_references else caption(text) for text in sample.captions],
         )
 
 
@@ -106,8 +118,7 @@ class Manifest:
 
     def __getitem__(self, index: int) -> ManifestRow:
         [row] = self.table.slice(index, 1).to_pylist()
-        captions = [Caption(each["text"], _entry(each["entry"])) for each in row["captions"]]
-        return ManifestRow(**row | {"views": list(map(_view, row["views"])), "captions": captions})
+        return ManifestRow(**row | {"views": list(map(_view, row["views"])), "captions": _captions(row)})
 
     def column(self, name: str) -> Indices:
         return np.array(self.table[name].to_numpy(), np.int64)
@@ -145,8 +156,12 @@ def sample_latents(posterior: dict[str, torch.Tensor], generator: torch.Generato
 
 
 def _view(fields: dict[str, Any]) -> CachedView:
-    references = list(map(_entry, fields["references"]))
-    return CachedView(fields["left"], fields["top"], _entry(fields["latents"]), references, _entry(fields["mask"]))
+    images = _entry(fields["latents"]), list(map(_entry, fields["references"])), _entry(fields["mask"])
+    return CachedView(fields["left"], fields["top"], *images, _captions(fields))
+
+
+def _captions(fields: dict[str, Any]) -> list[Caption]:
+    return [Caption(each["text"], _entry(each["entry"])) for each in fields["captions"]]
 
 
 def _entry(fields: dict[str, Any] | None) -> Any:

@@ -13,7 +13,7 @@ from latentsmith.data.crops import CropConfig
 from latentsmith.data.dataset import Unit
 from latentsmith.data.records import Damaged, Remark, Remarks, Skipped
 from latentsmith.files.scratch import scratch_database
-from latentsmith.precompute.dataset_scan import PlannedSample, ScanResult, ScanTask, text_key
+from latentsmith.precompute.dataset_scan import PlannedSample, ReferencedCaption, ScanResult, ScanTask, text_key
 from latentsmith.precompute.work import CHANGED, EncodeTask, MissingEntry
 
 POSITIONS = 2**32  # A sample's id is its unit's number times this, plus its position: so ids are in source order.
@@ -57,9 +57,10 @@ class CachePlan:
         if isinstance(sample, Skipped):
             self._skipped.append((place, sample))
             return
-        images = (image for flips in sample.sizes for view in flips for image in view)
-        needs = [(place, "latents", each.key, each.label, pickle.dumps(each)) for each in images]
-        needs += [(place, "text", text_key(caption), "", pickle.dumps(caption)) for caption in sample.captions]
+        views = [view for flips in sample.sizes for view in flips]
+        captions = [each for view in views for each in sample.referenced_captions(view)] or sample.captions
+        needs = [(place, "latents", each.key, each.label, pickle.dumps(each)) for view in views for each in view]
+        needs += [(place, "text", text_key(caption), "", pickle.dumps(caption)) for caption in captions]
         self.remarks[subset].add(sample.name, sample.remarks)
         row = place, sample.name, pickle.dumps(sample), bool(sample.cut), any(e.slot > 0 for e in sample.sizes[0][0])
         self._database.execute("INSERT INTO samples VALUES (?, ?, ?, ?, ?)", row)
@@ -85,9 +86,15 @@ class CachePlan:
         return ((sample, key, pickle.loads(value)) for sample, key, value in self._database.execute(query, (kind,)))
 
     def image_tasks(self) -> Iterator[EncodeTask]:
-        for number, group in groupby(self.missing("latents"), lambda row: row[0] // POSITIONS):
+        return self._by_unit(self.missing("latents"))
+
+    def referenced_caption_tasks(self) -> Iterator[EncodeTask]:
+        return self._by_unit(row for row in self.missing("text") if isinstance(row[2], ReferencedCaption))
+
+    def _by_unit(self, missing: Iterable[tuple[int, str, Any]]) -> Iterator[EncodeTask]:
+        for number, group in groupby(missing, lambda row: row[0] // POSITIONS):
             [(unit,)] = self._database.execute("SELECT unit FROM units WHERE number = ?", (number,))
-            wanted = [MissingEntry(key, (place % POSITIONS, image)) for place, key, image in group]
+            wanted = [MissingEntry(key, (place % POSITIONS, value)) for place, key, value in group]
             yield EncodeTask(wanted, pickle.loads(unit))
 
     def fail(self, key: str, reason: str) -> None:
@@ -104,6 +111,9 @@ class CachePlan:
         """The usable samples, each after its subset's number, in the order of the sources."""
         rows = self._database.execute("SELECT subset, planned FROM usable WHERE is_cut >= ? ORDER BY id", (only_cut,))
         return ((subset, pickle.loads(planned)) for subset, planned in rows)
+
+    def has_references(self) -> bool:
+        return bool(self._database.execute("SELECT 1 FROM usable WHERE has_references").fetchone())
 
     def without_references(self) -> list[tuple[int, str]]:
         """The subset and name of each sample that has none, where another of its subset has."""

@@ -1,6 +1,7 @@
 """The two kinds of encoding work. Each can be sent to another machine, and holds no weights until it runs there."""
 
 import math
+import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -11,6 +12,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from PIL import Image
 
 from latentsmith.compute.cuda_memory import configure_allocator
 from latentsmith.compute.devices import Placement, dtype_name
@@ -20,10 +22,11 @@ from latentsmith.data.dataset import Unit
 from latentsmith.data.files import UnusableError
 from latentsmith.data.records import Sample, Skipped
 from latentsmith.encoders.autoencoder import Autoencoder
+from latentsmith.encoders.base import Illustrated
 from latentsmith.encoders.specs import TextModel
 from latentsmith.precompute.autotuner import AutotunedEncoder
 from latentsmith.precompute.batch_encoder import BatchEncoder, Encode, Item
-from latentsmith.precompute.dataset_scan import MASK, ImageEntry, files_of, image_digest
+from latentsmith.precompute.dataset_scan import MASK, ImageEntry, ReferencedCaption, files_of, image_digest
 from latentsmith.precompute.transfers import Tensors, upload
 from latentsmith.store.namespace import Namespace, Store
 from latentsmith.store.writer import Writer
@@ -42,7 +45,7 @@ EXACT_WEIGHTS = MemoryOptions(quantize="none")
 
 class MissingEntry(NamedTuple):
     key: str
-    value: Any  # A caption, or a position in the task's unit with one of that sample's images.
+    value: Any  # A caption, or a position in the task's unit with one of that sample's images or captions.
 
 
 class EncodeTask(NamedTuple):
@@ -167,14 +170,8 @@ class LatentWork(Work):
     def _decode(self, job: tuple[Sample | Skipped | None, str, ImageEntry]) -> Item:
         """On a worker thread, while the encoder runs."""
         sample, key, image = job
-        blobs = {file.slot: file.blob for file in files_of(sample)} if isinstance(sample, Sample) else {}
-        data = b""
-        with suppress(UnusableError, KeyError):
-            data = blobs[image.slot].read(images.MAX_BYTES)
         try:
-            if image_digest(data) != image.digest:
-                raise UnusableError(CHANGED)
-            pixels = images.decode_crop(data, image.crop)
+            pixels = _decode_again(sample, image, self.autoencoder.has_alpha and image.slot != MASK)
         except UnusableError as error:
             return Item(key, error)
         if image.slot == MASK:  # The mean brightness of each latent cell.
@@ -182,13 +179,24 @@ class LatentWork(Work):
         return Item(key, np.asarray(pixels), image.crop.size)
 
 
-def _read_again(task: EncodeTask) -> Iterator[tuple[Sample | Skipped | None, str, ImageEntry]]:
+def _decode_again(sample: Sample | Skipped | None, image: ImageEntry, keeps_alpha: bool) -> Image.Image:
+    """Only if its file is still the one that was planned."""
+    blobs = {file.slot: file.blob for file in files_of(sample)} if isinstance(sample, Sample) else {}
+    data = b""
+    with suppress(UnusableError, KeyError):
+        data = blobs[image.slot].read(images.MAX_BYTES)
+    if image_digest(data) != image.digest:
+        raise UnusableError(CHANGED)
+    return images.decode_crop(data, image.crop, keeps_alpha)
+
+
+def _read_again(task: EncodeTask) -> Iterator[tuple[Sample | Skipped | None, str, Any]]:
     """Each wanted record of the unit, or None where the unit now ends early. A tar is read no further than needed."""
     records, passed, record = iter(task.unit or ()), 0, None
-    for key, (position, image) in task.wanted:
+    for key, (position, value) in task.wanted:
         if position >= passed:
             record, passed = next(islice(records, position - passed, None), None), position + 1
-        yield record, key, image
+        yield record, key, value
 
 
 @dataclass(frozen=True)
@@ -212,6 +220,13 @@ class CaptionWork(Work):
         values = self.text.stored_values(list(islice(captions, 0, None, max(count // 1000, 1))))
         return round(count * values) * self.dtype.itemsize
 
+    def mean_values(self, captions: Sequence[str]) -> int:
+        """Of a caption as it is read back. Where lengths vary, each counts as the longest of its quartile."""
+        some = sorted(captions[:: max(len(captions) // 1000, 1)], key=len)
+        size = math.ceil(len(some) / 4) or 1
+        shapes = (self.text.shapes_for(some[start : start + size]) for start in range(0, len(some) or 1, size))
+        return math.ceil(statistics.mean(sum(map(math.prod, each.values())) for each in shapes))
+
     @property
     def working_bytes(self) -> int:
         return TEXT_WORKING * sum(map(math.prod, self.text.shapes.values())) * self.dtype.itemsize
@@ -232,7 +247,7 @@ class CaptionWork(Work):
 
     def _default_batch(self, is_cpu: bool) -> int:
         if is_cpu:  # An unpadded caption has too few rows to keep a matrix product busy.
-            return MAX_CAPTIONS if self.text.shares_rows else 1
+            return MAX_CAPTIONS if self.text.shares_rows or self.text.varies_in_length else 1
         return min(max(BATCH_VALUES // math.prod(self.text.shapes["hidden"]), 1), MAX_CAPTIONS)
 
     def _load(self, placement: Placement) -> Encode:
@@ -243,4 +258,18 @@ class CaptionWork(Work):
         return lambda captions: [encoder.shared_rows()] if captions == [None] else encoder.encode_for_store(captions)
 
     def _items(self, tasks: Iterable[EncodeTask], devices: int) -> Generator[Item, None, None]:
-        return (Item(key, caption, caption is None) for task in tasks for key, caption in task.wanted)
+        jobs = (job for task in tasks for job in (_read_again(task) if task.unit else _as_items(task)))
+        return map_ahead(self._illustrate, jobs, WORKERS, devices, only=lambda job: not isinstance(job, Item))
+
+    def _illustrate(self, job: tuple[Sample | Skipped | None, str, ReferencedCaption]) -> Item:
+        """On a worker thread. The references keep their alpha, as those that `sample` shows do."""
+        sample, key, (text, references) = job
+        try:
+            return Item(key, Illustrated(text, [_decode_again(sample, each, True) for each in references]), Illustrated)
+        except UnusableError as error:
+            return Item(key, error)
+
+
+def _as_items(task: EncodeTask) -> Iterator[Any]:
+    """Plain captions, illustrated ones and the shared rows each have batches of their own."""
+    return (Item(key, caption, type(caption)) for key, caption in task.wanted)

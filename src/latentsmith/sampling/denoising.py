@@ -4,13 +4,15 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from PIL import Image
 
-from latentsmith.encoders.base import Conditioning, JoinedEncoder
+from latentsmith.data.images import pixel_digest
+from latentsmith.encoders.base import Conditioning, Illustrated, JoinedEncoder
 from latentsmith.events.jobs import ProgressCounter, check_stop, only_to, progress_bar, stage
 from latentsmith.families.base import Denoiser, with_references
 from latentsmith.lora.adapter import Adapter
@@ -32,6 +34,13 @@ class DenoisingPass(NamedTuple):
     @property
     def owner(self) -> str:
         return "refiner's" if self.refiner else "model's"
+
+
+class Given(NamedTuple):
+    """The references as the denoiser gets them, and as the text encoder does if it sees them."""
+
+    latents: Sequence[torch.Tensor]
+    shown: Sequence[Image.Image]
 
 
 class LoraFiles:
@@ -71,7 +80,7 @@ class Denoising:
 
     networks: Networks
     loras: LoraFiles
-    references: Mapping[Contender, Sequence[torch.Tensor]]
+    references: Mapping[Contender, Given]
     states: dict[Shot, tuple[torch.Tensor, torch.Generator]]
 
     def run(self, passes: Sequence[DenoisingPass]) -> None:
@@ -91,7 +100,7 @@ class Denoising:
     def _encode(
         self, current: DenoisingPass, contender: Contender, shots: list[Shot], earlier: dict[Hashable, Conditioning]
     ) -> None:
-        family, reading, encoded = contender.family, self.loras.text_key(contender), self.networks.encoded
+        family, encoded = contender.family, self.networks.encoded
 
         @cache
         def encoder() -> JoinedEncoder:
@@ -100,28 +109,35 @@ class Denoising:
             hooks.enter_context(adapted(family, networks, self.loras.of(contender)))
             return joined
 
-        def encode(text: str) -> Conditioning:
+        def encode(shot: Shot, text: str) -> Conditioning:
             check_stop()
-            if (key := (reading, text)) not in encoded:
-                encoded[key] = earlier.get(key) or {name: t[0].cpu() for name, t in encoder().encode([text]).items()}
+            if (key := self._key(contender, shot, text)) not in encoded:
+                prompt = Illustrated(text, shown) if (shown := self.references[shot.contender].shown) else text
+                encoded[key] = earlier.get(key) or {name: t[0].cpu() for name, t in encoder().encode([prompt]).items()}
             return encoded[key]
 
         with ExitStack() as hooks:
             for shot in shots:
-                encode_prompts(family, current.request, shot.settings, encode)
+                encode_prompts(family, current.request, shot.settings, partial(encode, shot))
+
+    def _key(self, contender: Contender, shot: Shot, text: str) -> Hashable:
+        return self.loras.text_key(contender), text, *map(pixel_digest, self.references[shot.contender].shown)
+
+    def _encoded(self, contender: Contender, shot: Shot, text: str) -> Conditioning:
+        return self.networks.encoded[self._key(contender, shot, text)]
 
     def _denoiser(self, current: DenoisingPass, contender: Contender) -> Denoiser:
-        references = max(sum(each.numel() for each in latents) for latents in self.references.values())
+        references = max(sum(each.numel() for each in given.latents) for given in self.references.values())
         values = (math.prod(current.request.shape) + references) * (1 + current.request.uses_negative)
         return self.networks.denoiser(contender.family, current.owner, values)
 
     def _denoise(self, current: DenoisingPass, contender: Contender, shots: list[Shot], bar: ProgressCounter) -> None:
-        family, request, reading = contender.family, current.request, self.loras.text_key(contender)
+        family, request = contender.family, current.request
         denoiser, total = self._denoiser(current, contender), len(self.states)
         with adapted(family, {DENOISER: denoiser.network}, self.loras.of(contender)):
             for shot in shots:
-                texts = encode_prompts(family, request, shot.settings, lambda t: self.networks.encoded[reading, t])
-                prompt, negative = (with_references(each, self.references[shot.contender]) for each in texts)
+                texts = encode_prompts(family, request, shot.settings, partial(self._encoded, contender, shot))
+                prompt, negative = (with_references(each, self.references[shot.contender].latents) for each in texts)
                 detail = f"image {bar.done // len(request.schedule.steps) + 1} of {total}" * (total > 1)
                 for latents in generate(family, denoiser, request, prompt, negative, self.states[shot]):
                     self.states[shot] = latents.cpu(), self.states[shot][1]  # This waits, so the bar tells the truth.

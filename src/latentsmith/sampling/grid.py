@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw
 
+from latentsmith.data.colour import to_srgb
 from latentsmith.errors import some
 from latentsmith.events.jobs import note
 from latentsmith.sampling.lettering import Lettering
@@ -52,7 +53,8 @@ def draw_grid(rows: Sequence[GridRow], size: tuple[int, int]) -> Image.Image:
         for place, image in enumerate(row.images):
             x, y = left + place % columns * (slot + gap), top + above + place // columns * fold
             resampling = Image.Resampling.NEAREST if width > size[0] else Image.Resampling.LANCZOS
-            grid.paste(image.resize((width, height), resampling) if image else BLANK, (x, y, x + width, y + height))
+            shown = to_srgb(image.resize((width, height), resampling)) if image else BLANK
+            grid.paste(shown, (x, y, x + width, y + height))
             letters.draw(pen, (x, y + height + gap // 4), captions[number * count + place], INK)
     if letters.missing:
         note(

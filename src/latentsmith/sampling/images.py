@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from PIL import Image, PngImagePlugin
 
+from latentsmith.data.colour import to_srgb
 from latentsmith.errors import LatentsmithError
+from latentsmith.events.jobs import note
 from latentsmith.families.base import Family
 from latentsmith.files import seals, unsealed
 from latentsmith.files.ownership import FileOutput
@@ -20,6 +22,7 @@ from latentsmith.sampling.request import Request
 from latentsmith.sampling.settings import GenerationSettings
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".tif": "TIFF", ".tiff": "TIFF"}
+NEARLY_OPAQUE = 240  # A VAE gives back an opaque image with an alpha that wavers just under 255.
 XMP = '<x:xmpmeta xmlns:x="adobe:ns:meta/" x:xmptk="{}"/>'
 
 
@@ -44,12 +47,12 @@ def check_output(out: PathLike | None) -> Path | None:
 
 
 def to_pixels(image: Image.Image) -> torch.Tensor:
-    """To (3, height, width) in [-1, 1]."""
+    """To (channels, height, width) in [-1, 1]."""
     return torch.tensor(np.asarray(image)).permute(2, 0, 1) / 127.5 - 1
 
 
 def to_image(pixels: torch.Tensor) -> Image.Image:
-    """From (3, height, width) in [-1, 1]."""
+    """From (channels, height, width) in [-1, 1]. A fourth channel is alpha."""
     levels = ((pixels / 2 + 0.5).clamp(0, 1) * 255).round().byte()
     return Image.fromarray(levels.permute(1, 2, 0).numpy())
 
@@ -92,5 +95,9 @@ def save_image(image: Image.Image, path: Path, output: FileOutput, description: 
         "WEBP": {"quality": 95, "xmp": XMP.format(output.blank).encode()},
         "TIFF": {"software": output.blank},
     }
+    if kind == "JPEG" and image.mode == "RGBA":
+        if np.asarray(image.getchannel("A")).min() < NEARLY_OPAQUE:
+            note(f"The image is partly transparent, so {path.name} has it on white. A PNG would keep that.")
+        image = to_srgb(image)
     with output.replacing(path) as scratch:
         image.save(scratch, kind, **options[kind])

@@ -11,10 +11,12 @@ from PIL import Image, ImageOps
 
 from latentsmith.compute.devices import Placement
 from latentsmith.data import images
+from latentsmith.data.buckets import Crop
 from latentsmith.data.colour import to_srgb
-from latentsmith.data.crops import check_reference, reference_crop
+from latentsmith.data.crops import check_reference, reference_crop, stretched_crop
 from latentsmith.data.files import File, UnusableError
 from latentsmith.encoders.autoencoder import Autoencoder, VaeEncoder
+from latentsmith.encoders.base import Illustrated, Prompt
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family
 from latentsmith.files.paths import open_filesystem
@@ -35,12 +37,32 @@ class References(NamedTuple):
             raise LatentsmithError(f"A reference is a path or a PIL image, and not {type(wrong[0]).__name__}.")
         if references and not family.takes_references:
             raise LatentsmithError(f"{family.name} takes no reference images.")
-        return cls(family, [read_image(each, "reference", check_reference) for each in references])
+        return cls(
+            family,
+            [read_image(each, "reference", check_reference, family.autoencoder.has_alpha) for each in references],
+        )
 
     @property
     def size(self) -> tuple[int, int] | None:
-        """The size to generate by default: the first reference's size, as diffusers has it."""
-        return reference_crop(self.images[0].size, self.family.size_multiple).size if self.images else None
+        """The size to generate by default, as diffusers has it: the first one's, or the last if they are scaled."""
+        return self._crop(self.images[-self.family.scales_references], None).size if self.images else None
+
+    def _crop(self, image: Image.Image, target: tuple[int, int] | None) -> Crop:
+        family = self.family
+        if family.scales_references:
+            side = family.defaults.resolution
+            return stretched_crop(image.size, family.size_multiple, target or (side, side))
+        return reference_crop(image.size, family.size_multiple, target)
+
+    def _cut(self, target: tuple[int, int] | None) -> list[Image.Image]:
+        return [images.cut(image, self._crop(image, target)) for image in self.images]
+
+    def shown(self, target: tuple[int, int] | None) -> list[Image.Image]:
+        """What the text encoder sees: none, or the very images that `encode` gives the VAE."""
+        return self._cut(target) if self.family.text.sees_references else []
+
+    def prompt(self, text: str, target: tuple[int, int] | None) -> Prompt:
+        return Illustrated(text, shown) if (shown := self.shown(target)) else text
 
     def encode(self, vae: Autoencoder, placement: Placement, target: tuple[int, int] | None) -> list[torch.Tensor]:
         """With `target`, each is resized to that area."""
@@ -53,19 +75,20 @@ class References(NamedTuple):
         if not self.images:
             return []
         encoder, latents = load(placement), []
-        for image in self.images:
-            cropped = images.cut(image, reference_crop(image.size, self.family.size_multiple, target))
+        for cropped in self._cut(target):
             latents.append(encoder(to_pixels(cropped).to(placement.device)[None])["mean"][0].float().cpu())
         return latents
 
 
-def read_image(given: Reference, what: str, check: Callable[[tuple[int, int]], object] = bool) -> Image.Image:
+def read_image(
+    given: Reference, what: str, check: Callable[[tuple[int, int]], object] = bool, keeps_alpha: bool = False
+) -> Image.Image:
     """Upright and in sRGB. `check` may refuse its size."""
     try:
         if isinstance(given, Image.Image):
-            image = to_srgb(ImageOps.exif_transpose(given))
+            image = to_srgb(ImageOps.exif_transpose(given), keeps_alpha)
         else:
-            image = images.decode(File(*open_filesystem(given)).read(images.MAX_BYTES))
+            image = images.decode(File(*open_filesystem(given)).read(images.MAX_BYTES), keeps_alpha=keeps_alpha)
         check(image.size)
     except UnusableError as error:
         name = "image" if isinstance(given, Image.Image) else given

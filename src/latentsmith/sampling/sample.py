@@ -14,7 +14,7 @@ from latentsmith.models.registry import open_model, open_named
 from latentsmith.sampling import init_image
 from latentsmith.sampling.comparison import choose_files, plan_shots
 from latentsmith.sampling.contenders import Contender, choose_contenders
-from latentsmith.sampling.denoising import Denoising, DenoisingPass, LoraFiles
+from latentsmith.sampling.denoising import Denoising, DenoisingPass, Given, LoraFiles
 from latentsmith.sampling.generation import decode, first_noise
 from latentsmith.sampling.images import check_output
 from latentsmith.sampling.networks import Networks
@@ -46,7 +46,8 @@ def sample_with(networks: Networks, model: Family, settings: SampleSettings, pro
     """All that can be refused is, before any weights are loaded."""
     shots = plan_shots(settings, prompts, choose_contenders(model, settings))
     contenders = list(dict.fromkeys(shot.contender for shot in shots))
-    family, start = contenders[0].family, _read_start(settings)
+    family = contenders[0].family
+    start = _read_start(family, settings)
     vae, references = family.autoencoder.tiled(settings.vae_tile), References.read(family, settings.reference)
     size = init_image.size_for(family, start) if start and settings.size is None else references.size
     asked = request_for(family, shots[0].settings, size, is_from_noise=not start)
@@ -71,7 +72,9 @@ def sample_with(networks: Networks, model: Family, settings: SampleSettings, pro
         posterior = start and init_image.encode_image(start, request.size, networks.placement, load)
         begin = partial(init_image.noised, posterior) if posterior else first_noise
         states = {shot: begin(replace(request, seed=shot.settings.seed)) for shot in shots}
-        Denoising(networks, loras, {each: encoded[size] for each, size in targets.items()}, states).run(passes)
+        shown = {size: references.shown(size) for size in encoded}
+        given = {each: Given(encoded[size], shown[size]) for each, size in targets.items()}
+        Denoising(networks, loras, given, states).run(passes)
         # One strength that is too high need not cost the others their images. If none is left, `decode` says why.
         sound = [shot for shot in shots if states[shot][0].isfinite().all()] or shots
         with stage("Decoding"):
@@ -80,9 +83,9 @@ def sample_with(networks: Networks, model: Family, settings: SampleSettings, pro
     return write_results(settings, asked, shots, dict(zip(sound, images, strict=True)), files)
 
 
-def _read_start(settings: SampleSettings) -> Image.Image | None:
+def _read_start(family: Family, settings: SampleSettings) -> Image.Image | None:
     if settings.init_image is not None:
-        return read_image(settings.init_image, "init image")
+        return read_image(settings.init_image, "init image", keeps_alpha=family.autoencoder.has_alpha)
     if "strength" in settings.model_fields_set:
         raise LatentsmithError(
             "--strength says how far to change --init-image, which is not given. A LoRA's is --lora-strength."
@@ -93,6 +96,8 @@ def _read_start(settings: SampleSettings) -> Image.Image | None:
 def _matches_size(contender: Contender, settings: SampleSettings) -> bool:
     if settings.match_target_size is not None:
         return settings.match_target_size
+    if contender.family.scales_references:  # Otherwise they and the image all have the model's own area.
+        return settings.size is not None or settings.init_image is not None
     return any(map(was_trained_on_matched_sizes, filter(None, map(run_of, contender.sources))))
 
 

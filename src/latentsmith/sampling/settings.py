@@ -150,7 +150,7 @@ class SampleSettings(ModelMemorySettings, ModelAndLoraSettings, GenerationSettin
     strength: float = Field(default=0.75, gt=0, le=1)
     """How much of the init image to replace. It is also the share of the steps that are taken."""
     reference: Annotated[Reference | Sequence[Reference], SkipValidation, Flag(list[str])] = ()
-    """An image for FLUX.2 to edit or to take content from; may be repeated."""
+    """An image to edit or to take content from, for a model that takes one; may be repeated."""
     match_target_size: bool | None = None
     """Resize each reference to the area of the generated image. By default as the run was trained."""
     refiner: Location | None = None
