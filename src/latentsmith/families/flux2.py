@@ -25,6 +25,7 @@ from latentsmith.families.base import (
     pipeline_index,
 )
 from latentsmith.families.flux_layers import use_lean_flux2_blocks
+from latentsmith.families.job_names import JobNames
 from latentsmith.families.recipes import TrainingRecipe
 from latentsmith.lora.keys import DENOISER, LoraFormat, LoraFormats
 from latentsmith.weights.repository import APACHE, NON_COMMERCIAL, Licence
@@ -84,6 +85,12 @@ def _release(alias: str, index: Config, heads: int, double: int, single: int, te
     kind = {"_class_name": "Flux2Transformer2DModel", "in_channels": 128, "guidance_embeds": is_dev}
     caveat, parts = "" if is_dev else DISTILLED, {"text_encoder": text, "vae": vae(PARTS["vae"], 32)}
     return Release(alias, kind | sizes, index, bfl.SHIFTED_SCHEDULE, {"sample_size": 1024}, caveat, parts)
+
+
+def _job_names(arch: str, file: str, versions: tuple[str, ...], double: int, single: int) -> JobNames:
+    """musubi-tuner counts a single block as half of one."""
+    names = JobNames((arch,), file, module="lora_flux_2", versions=versions, shift="flux_shift flux2_shift")
+    return names._replace(blocks=double + single / 2, takes_guidance="dev" in versions)
 
 
 def _tiny_klein() -> Release:
@@ -198,6 +205,10 @@ class Flux2Klein(Flux2):
         _release("klein-9b", KLEIN_INDEX, heads=32, double=8, single=24, text=qwen3(4096, 12288, is_tied=False)),
     )
     tiny_release = _tiny_klein()
+    job_names = (
+        _job_names("flux2_klein_4b", "flux-2-klein-base-4b.safetensors", ("klein-4b", "klein-base-4b"), 5, 20),
+        _job_names("flux2_klein_9b", "flux-2-klein-base-9b.safetensors", ("klein-9b", "klein-base-9b"), 8, 24),
+    )
     # The first config of docs.bfl.ai/flux_2/flux2_klein_training_example. The steps are our line through that page's
     # table: 800 for ten images, 1,200 to 2,000 for twenty to forty, and at most 3,000.
     training_recipe = TrainingRecipe(
@@ -206,7 +217,9 @@ class Flux2Klein(Flux2):
 
     def _defaults(self) -> ModelDefaults:
         if not self.pipeline_config.get("is_distilled"):
-            return ModelDefaults(self.native_resolution, steps=50, guidance=4.0)
+            heads = self.denoiser_files.config.get("num_attention_heads")
+            sibling = "klein-9b-distilled" if heads == 32 else "klein-4b-distilled"
+            return ModelDefaults(self.native_resolution, steps=50, guidance=4.0, distilled=sibling)
         base = "the base model of the same size (klein-4b or klein-9b)"
         return ModelDefaults(self.native_resolution, steps=4, guidance=1.0, guided="never", trains_better_as=base)
 
@@ -217,6 +230,7 @@ class Flux2Dev(Flux2):
     licences: ClassVar = {"flux2-dev": RESTRICTED}
     language_model, prompt_config = "mistral3", DEV_PROMPT
     releases = (_release("flux2-dev", DEV_INDEX, heads=48, double=8, single=48, text=MISTRAL_SMALL),)
+    job_names = (_job_names("flux2", "flux2-dev.safetensors", ("dev", ""), 8, 48),)
     # The rank and the rate are both musubi-tuner's (docs/flux_2.md) and ai-toolkit's, and the alpha and the most steps
     # are the latter's. That fewer images get klein's steps is our rule.
     training_recipe = TrainingRecipe(

@@ -85,7 +85,8 @@ class ComfyFolder:
             try:
                 if each and (each.network.fits(config) if is_exact else _is_of_class(each.network, config)):
                     check(_single_file(path))
-                    rank = Likeness.OTHER if each.has_vision else likeness(config, path.stem, each.label)
+                    is_other = each.has_vision and "vision_config" not in config
+                    rank = Likeness.OTHER if is_other else likeness(config, path.stem, each.label)
                     ranked.append((rank, -each.bits, path))
             except LatentsmithError:
                 passed.append(path)

@@ -168,7 +168,8 @@ def plan_memory(
     each_weight = trained_bytes if is_full else 0
     most = [] if settings.gradient_checkpointing is False else list(activations.kept)
 
-    left, text = whole.less(adapters * trained_bytes).less(*clip_counts.needs(placement)), None
+    frozen = targets.frozen * placement.dtype.itemsize
+    left, text = whole.less(adapters * trained_bytes + frozen).less(*clip_counts.needs(placement)), None
     if settings.parallel == "fsdp" or (is_full and dist.size > 1):
         memory_options = MemoryOptions("none", 0)
     elif is_full:  # Its weights would be in float32 all the same.
