@@ -103,7 +103,8 @@ def _named(
         is_renamed = role == DENOISER and lora_format.has_original_names
         if isinstance(parts[0], Share) or (is_renamed and can_fuse(parts, swaps_halves)):
             whole = fused(parts, [keys.shapes(role)[path] for path in paths], swaps_halves)
-            yield keys.original[paths[0]].name, whole, (not is_renamed and keys.lora_formats.comfy) or lora_format
+            for_whole = keys.lora_formats.fused or keys.lora_formats.comfy
+            yield keys.original[paths[0]].name, whole, (not is_renamed and for_whole) or lora_format
         else:
             own_format = keys.lora_formats.portable if is_renamed else lora_format
             yield from ((path, adapter[path], own_format) for path in paths if path in adapter)

@@ -41,11 +41,15 @@ class LoraFormat(NamedTuple):
 
 
 class LoraFormats(NamedTuple):
-    """A family's formats. `portable` is one that ComfyUI and diffusers both load. The others may be missing."""
+    """A family's formats. `portable` is one that ComfyUI and diffusers both load. The others may be missing.
+
+    `fused` is for a layer that cannot be taken apart, where `comfy` would not do.
+    """
 
     portable: LoraFormat
     comfy: LoraFormat | None = None
     kohya: LoraFormat | None = None
+    fused: LoraFormat | None = None
 
 
 @dataclass(frozen=True)
