@@ -90,7 +90,7 @@ class MemoryEstimator:
         network = kind(nn.Module.to(vae.empty(without=other), "meta", dtype), vae)
         width, height = (min(side, self.settings.memory.vae_tile or side) for side in size)
         latents = (vae.channels, height // vae.reduction, width // vae.reduction)
-        shape = (3, height, width) if half == "encoder" else latents
+        shape = (3 + vae.has_alpha, height, width) if half == "encoder" else latents
         weights = sum(parameter.nbytes for parameter in network.parameters())
         return weights + forward_peak(lambda: network(torch.empty(1, *shape, device="meta", dtype=dtype)))
 
@@ -158,7 +158,8 @@ class MemoryEstimator:
         channels, *sides = self.batch.shapes[0]
         target = (channels, *(max(round(side * scale / cell), 1) * cell for side in sides))
         samples = min(self.batch.samples, settings.data.batch_size)
-        batch = BatchShape(samples, [target, *self.batch.shapes[1:]], settings.data.accumulate)
+        shapes = [target, *self.batch.shapes[1:]]
+        batch = self.batch._replace(samples=samples, shapes=shapes, accumulate=settings.data.accumulate)
         shrink = 1 if any(table.size for table in settings.previews.previews) else scale
         previews = [(round(width * shrink), round(height * shrink)) for width, height in self.previews]
         # Most changes make what the store holds of no use.

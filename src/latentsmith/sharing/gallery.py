@@ -75,5 +75,6 @@ def _drawn(run: RunFolder, step: int) -> tuple[list[str], bool]:
 
 def _only_pixels(path: Path) -> bytes:
     with explain_os_errors(f"read {path}"), Image.open(path) as image:
-        Image.frombytes("RGB", image.size, image.convert("RGB").tobytes()).save(buffer := io.BytesIO(), "PNG")
+        mode = "RGBA" if image.mode == "RGBA" else "RGB"
+        Image.frombytes(mode, image.size, image.convert(mode).tobytes()).save(buffer := io.BytesIO(), "PNG")
     return buffer.getvalue()

@@ -95,7 +95,7 @@ def compared_networks(family: Family) -> dict[str, ComparedNetwork]:
 
 def _probe_vae(family: Family, network: nn.Module, generator: torch.Generator) -> list[torch.Tensor]:
     description = family.autoencoder
-    pixels = torch.rand(1, 3, *[4 * description.reduction] * 2, generator=generator) * 2 - 1
+    pixels = torch.rand(1, 3 + description.has_alpha, *[4 * description.reduction] * 2, generator=generator) * 2 - 1
     posterior = VaeEncoder(network, description)(pixels)
     return [*posterior.values(), VaeDecoder(network, description)(posterior["mean"])]
 
