@@ -15,6 +15,7 @@ from latentsmith.checkpoints.detection import open_checkpoint
 from latentsmith.checkpoints.text_encoders import ENCODERS, QWEN3_VL
 from latentsmith.checkpoints.text_encoders import qwen3_vl as released_config
 from latentsmith.compute.devices import Placement
+from latentsmith.encoders import vision_language
 from latentsmith.encoders.base import IMAGE_PLACES, TEXT_MASK, Illustrated, restore, stack
 from latentsmith.encoders.batching import by_length, own_rows
 from latentsmith.encoders.specs import TextModel
@@ -87,17 +88,21 @@ def test_references_are_seen_and_their_rows_left_out(network, files, monkeypatch
     markers = [MARKER.format(number=n).replace("<|image_pad|>", "<|image_pad|>" * (n + 1)) for n in (1, 2)]
     ids = qwen3_vl.tokenizer()(CHAT.format(prompt=" ".join(markers) + "a fox"), return_tensors="pt")["input_ids"]
     is_image = ids == network.config.image_token_id
+    towers, fill = [], vision_language.fill
+    monkeypatch.setattr(vision_language, "fill", lambda tower, *rest: towers.append(fill(tower, *rest)))
     monkeypatch.setattr(network.model.language_model, "norm", torch.nn.Identity())
     output = network.model(ids, mm_token_type_ids=is_image.int(), **patches(images, return_tensors="pt"))
-    seeing = text.seeing().load(CPU)
+    seeing = text.load(CPU)
+    [blank] = seeing.encode_for_store([" "])
+    assert towers == []
     seen, plain = seeing.encode_for_store([Illustrated("a fox", images), ""])
     torch.testing.assert_close(seen["hidden"], output.last_hidden_state[~is_image][5:], rtol=0, atol=1e-4)
     assert seen[IMAGE_PLACES].tolist() == [9, 20]
-    torch.testing.assert_close(plain, text.load(CPU).encode_for_store([" "])[0])
+    torch.testing.assert_close(plain, blank)
     other = seeing.encode([Illustrated("a fox", [images[0].rotate(180), images[1]])])
     assert (other["hidden"][0] - seen["hidden"]).abs().max() > 1e-2
-    assert text.recipe() != text.seeing().recipe()
-    assert not any("visual" in name for name in text.meta_models()["text_encoder"].state_dict())
+    assert len(towers) == 1
+    text.check_weights()
 
 
 @pytest.mark.parametrize("wrapper", ["model.language_model.", "model."])
@@ -108,9 +113,7 @@ def test_a_single_file_reads_as_its_folder_does(network, files, tmp_path, wrappe
     assert found.fits(files.config)
     part = replace(found.part("text_encoder", files.config), tokenizer=Component(files.repository, "tokenizer"))
     caption = Illustrated("a fox", [Image.effect_noise((32, 32), 60)])
-    ours, theirs = (
-        VisionLanguageSpec(each, PADDED, MARKER, True).load(CPU).encode([caption]) for each in (part, files)
-    )
+    ours, theirs = (VisionLanguageSpec(each, PADDED, MARKER).load(CPU).encode([caption]) for each in (part, files))
     torch.testing.assert_close(ours, theirs)
 
 

@@ -27,6 +27,7 @@ MODEL_TYPES = {  # By the class that a pipeline's index names.
     "CLIPTextModelWithProjection": "clip_text_model",
     "T5EncoderModel": "t5",
     "Qwen3ForCausalLM": "qwen3",
+    "Qwen3Model": "qwen3",
     "Qwen3VLModel": "qwen3_vl",
     "Qwen3VLForConditionalGeneration": "qwen3_vl",
     "Mistral3ForConditionalGeneration": "mistral3",

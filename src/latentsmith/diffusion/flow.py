@@ -74,7 +74,8 @@ class Flow(Process):
             scheduler = self._dpm_scheduler(use_flow_sigmas=True, prediction_type="flow_prediction", flow_shift=shift)
             scheduler.set_timesteps(steps)
         else:
-            scheduler = self._scheduler("FlowMatchEulerDiscreteScheduler")
+            unstretched = {"shift_terminal": None} if steps == 1 else {}  # Its one level is 1, and would become 0/0.
+            scheduler = self._scheduler("FlowMatchEulerDiscreteScheduler", **unstretched)
             given = self._sigmas(steps) if self._sigmas else None
             scheduler.set_timesteps(sigmas=given or np.linspace(1, 1 / steps, steps), mu=mu)
         levels = [Level(1 - sigma, sigma) for sigma in scheduler.sigmas.tolist()]

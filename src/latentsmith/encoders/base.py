@@ -71,7 +71,7 @@ class JoinedEncoder(nn.Module):
         self.encoders, self._registered = encoders, nn.ModuleDict(encoders)
 
     def encode(self, captions: Sequence[Any]) -> Conditioning:
-        """Of strings, or of any `Prompt` if the model is `seeing`."""
+        """Of strings, or of any `Prompt` if the model `sees_references`."""
         return _join([encoder.encode(captions) for encoder in self.encoders.values()])
 
     def forward(self, ids: Mapping[str, torch.Tensor]) -> Conditioning:

@@ -67,10 +67,6 @@ class TextEncoderSpec(ABC):
         """Of the longest of these."""
         return self.shapes
 
-    def seeing(self) -> "TextEncoderSpec":
-        """With what it needs to see references, if it `sees_references`."""
-        return self
-
     @abstractmethod
     def _build(self) -> nn.Module: ...
 
@@ -304,11 +300,8 @@ class TextModel:
 
     @property
     def sees_references(self) -> bool:
+        """Whether it takes `Illustrated` captions."""
         return any(encoder.sees_references for encoder in self.encoders)
-
-    def seeing(self) -> "TextModel":
-        """One that takes `Illustrated` captions, if it `sees_references`. It has its own weights and recipe."""
-        return replace(self, encoders=[each.seeing() for each in self.encoders]) if self.sees_references else self
 
     @property
     def clips(self) -> dict[str, ClipSpec]:

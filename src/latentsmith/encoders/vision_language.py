@@ -1,17 +1,20 @@
-"""Qwen3-VL reading a caption together with its reference images. Its vision tower is loaded only for that."""
+"""Qwen3-VL reading a caption together with its reference images. Its vision tower is loaded for the first of those."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, cast
 
 import torch
 from PIL import Image
 from torch import nn
 
+from latentsmith.compute.devices import Placement
 from latentsmith.encoders.base import IMAGE_PLACES, Conditioning, Illustrated, Prompt, TextEncoder
 from latentsmith.encoders.unpadded import UnpaddedEncoder, UnpaddedPrompt, UnpaddedTextSpec
 from latentsmith.errors import LatentsmithError
+from latentsmith.weights.loader import build_empty, fill
 
 VISION = r"(model\.)?visual\."
 IMAGE_TOKEN = "<|image_pad|>"
@@ -24,46 +27,57 @@ def _over_white(image: Image.Image) -> Image.Image:
     return flat
 
 
+def _patches(images: Sequence[Image.Image], vision: Any) -> Any:
+    from transformers import Qwen2VLImageProcessorPil
+
+    processor = Qwen2VLImageProcessorPil(
+        patch_size=vision.patch_size,
+        temporal_patch_size=vision.temporal_patch_size,
+        merge_size=vision.spatial_merge_size,
+        image_mean=[PIXEL_MEAN] * 3,
+        image_std=[PIXEL_STD] * 3,
+        do_resize=False,
+    )
+    return processor(list(map(_over_white, images)), return_tensors="pt")
+
+
 class VisionLanguageEncoder(UnpaddedEncoder):
     """The denoiser puts each image's latents in the place of its rows, so those are left out."""
 
-    def __init__(self, network: Any, tokenizer: Any, prompt_config: UnpaddedPrompt, marker: str) -> None:
-        from transformers import Qwen2VLImageProcessorPil
-
+    def __init__(
+        self,
+        network: nn.Module,
+        tokenizer: Any,
+        prompt_config: UnpaddedPrompt,
+        marker: str,
+        with_tower: Callable[[], Any],
+    ) -> None:
         super().__init__(network, tokenizer, prompt_config)
-        vision, self._marker, self._image_id = network.config.vision_config, marker, network.config.image_token_id
-        self._patches = Qwen2VLImageProcessorPil(
-            patch_size=vision.patch_size,
-            temporal_patch_size=vision.temporal_patch_size,
-            merge_size=vision.spatial_merge_size,
-            image_mean=[PIXEL_MEAN] * 3,
-            image_std=[PIXEL_STD] * 3,
-            do_resize=False,
-        )
+        self._marker, self._with_tower = marker, with_tower
 
     @torch.no_grad()
     def encode_for_store(self, captions: Sequence[Prompt]) -> list[Conditioning]:
-        """One at a time, since an image alone has a thousand rows."""
-        prompts = (Illustrated(each, ()) if isinstance(each, str) else each for each in captions)
-        return [
-            self._see(*each) if each.images else UnpaddedEncoder.encode_for_store(self, [each.text])[0]
-            for each in prompts
-        ]
+        """Those with images go one at a time, since an image alone has a thousand rows."""
+        prompts = [Illustrated(each, ()) if isinstance(each, str) else each for each in captions]
+        texts = [each.text for each in prompts if not each.images]
+        plain = iter(super().encode_for_store(texts) if texts else ())
+        return [self._see(*each) if each.images else next(plain) for each in prompts]
 
     def _see(self, text: str, images: Sequence[Image.Image]) -> Conditioning:
+        model = self._with_tower()
         markers = " ".join(self._marker.format(number=number) for number, _ in enumerate(images, 1))
         caption = markers + (text.replace(IMAGE_TOKEN, " ") or self.prompt_config.empty)
         tokens = torch.tensor(self.prompt_config.tokens(self.tokenizer, [caption])[0])
-        if len(slots := (tokens == self._image_id).nonzero()[:, 0]) != len(images):
+        if len(slots := (tokens == model.config.image_token_id).nonzero()[:, 0]) != len(images):
             raise LatentsmithError(
                 f"The text encoder's tokenizer leaves room for {len(slots)} of {len(images)} reference images. "
                 "Use fewer, or the model's own tokenizer."
             )
-        seen = self._patches(list(map(_over_white, images)), return_tensors="pt")
-        rows = seen["image_grid_thw"].prod(-1) // self._patches.merge_size**2
+        seen = _patches(images, model.config.vision_config)
+        rows = seen["image_grid_thw"].prod(-1) // model.config.vision_config.spatial_merge_size**2
         ids = tokens.repeat_interleave(torch.ones_like(tokens).index_put((slots,), rows))[None].to(self.device)
-        is_image = ids == self._image_id
-        output = self.network(
+        is_image = ids == model.config.image_token_id
+        output = model(
             input_ids=ids,
             attention_mask=torch.ones_like(ids),
             mm_token_type_ids=is_image.int(),
@@ -79,35 +93,45 @@ class VisionLanguageEncoder(UnpaddedEncoder):
 
 @dataclass(frozen=True)
 class VisionLanguageSpec(UnpaddedTextSpec):
-    """`marker` stands for the reference of some `{number}`, from 1. They come just before the caption."""
+    """`marker` stands for the reference of some `{number}`, from 1. They come just before the caption.
+
+    Its network is the language model. Without weights that also has the vision tower, to be checked and counted.
+    """
 
     marker: str
-    has_vision: bool = False
     sees_references = True
 
-    def seeing(self) -> "VisionLanguageSpec":
-        return replace(self, has_vision=True)
-
     def recipe(self) -> dict[str, Any]:
-        return super().recipe() | ({"marker": self.marker} if self.has_vision else {})
+        return super().recipe() | {"marker": self.marker}
 
-    def _build(self) -> nn.Module:
-        if not self.has_vision:
-            return super()._build()
+    def _whole_model(self) -> Any:
         from transformers import AutoModel
 
-        config = self.prompt_config.cut_config(self.files.config)
-        network: nn.Module = AutoModel.from_config(config, attn_implementation="sdpa")
-        network.language_model = super()._build()
+        return AutoModel.from_config(self.prompt_config.cut_config(self.files.config), attn_implementation="sdpa")
+
+    def _build(self) -> nn.Module:
+        network = super()._build()
+        network.visual = self._whole_model().visual
         return network
 
-    def rename(self, key: str) -> str | None:
-        if self.has_vision and re.match(VISION, key):
-            return key.removeprefix("model.")
-        name = super().rename(key)
-        return f"language_model.{name}" if name and self.has_vision else name
+    def whole(self) -> nn.Module:
+        return UnpaddedTextSpec(self.files, self.prompt_config).whole()
 
-    def _wrap(self, network: nn.Module, tokenizer: Any) -> TextEncoder:
-        if not self.has_vision:
-            return super()._wrap(network, tokenizer)
-        return VisionLanguageEncoder(network, tokenizer, self.prompt_config, self.marker)
+    def rename(self, key: str) -> str | None:
+        return key.removeprefix("model.") if re.match(VISION, key) else super().rename(key)
+
+    def load(self, placement: Placement) -> TextEncoder:
+        plain = UnpaddedTextSpec(self.files, self.prompt_config).load(placement)
+
+        @cache
+        def with_tower() -> nn.Module:
+            model = build_empty(self.files, self._whole_model)
+            fill(model.visual, self.files, placement, _in_tower)
+            model.language_model = plain.network
+            return cast(nn.Module, model.eval())
+
+        return VisionLanguageEncoder(plain.network, plain.tokenizer, self.prompt_config, self.marker, with_tower)
+
+
+def _in_tower(key: str) -> str | None:
+    return key[match.end() :] if (match := re.match(VISION, key)) else None

@@ -179,7 +179,7 @@ class Batches:
         is_dropped = stream == RandomStream.TRAINING and chance < dataset.caption_dropout
         origin = Origin(row.original_width, row.original_height, view.left, view.top)
         conditioning = with_references(
-            self.captions.conditioning(self.empty if is_dropped else caption)
+            self.captions.conditioning(view.caption(self.empty if is_dropped else caption))
             | self.family.settings_conditioning((row.width, row.height), self.guidance, False, origin),
             [self.latents.read(entry)["mean"] for entry in view.references],
         )
