@@ -14,6 +14,7 @@ from latentsmith.families.flux1 import Flux1
 from latentsmith.families.flux2 import Flux2Dev, Flux2Klein
 from latentsmith.families.krea2 import Krea2
 from latentsmith.families.lcm import LatentConsistency
+from latentsmith.families.qwen_image21 import QwenImage21
 from latentsmith.families.sd15 import StableDiffusion
 from latentsmith.families.sdxl import StableDiffusionXL
 from latentsmith.families.z_image import ZImage
@@ -33,6 +34,7 @@ FAMILIES: tuple[type[Family], ...] = (
     Flux1,
     ZImage,
     Krea2,
+    QwenImage21,
     StableDiffusion,
     StableDiffusionXL,
     LatentConsistency,
