@@ -14,6 +14,7 @@ SYNONYMS = {
     "vae": "ae vae_path vae_name pretrained_vae_model_name_or_path custom_vae_version",
     "text_encoder": "clip clip_l clip_g clip_name t5 t5xxl text_encoder1 text_encoder2 te_name_or_path",
     "models_dir": "ckpt_dir model_dir base_directory",
+    "training_adapter": "assistant_lora_path assistant_lora base_weights",
     "config": "config_file config_path dataset_config job",
     "source": "train_data_dir instance_data_dir data_dir image_dir image_directory image_folder folder_path dataset "
     "dataset_name dataset_path data images input input_dir",
@@ -100,6 +101,7 @@ SYNONYMS = {
     "preview_prompt": "sample_prompts sample_prompt validation_prompt validation_prompts prompt prompts",
     "preview_reference": "validation_image ctrl_img",
     "preview_steps": "sample_steps",
+    "preview_model": "turbo_dit",
     "dtype": "mixed_precision precision torch_dtype weight_dtype save_precision",
     "dtype float16": "fp16 half full_fp16 force_fp16",
     "dtype bfloat16": "bf16 full_bf16",

@@ -14,6 +14,7 @@ from PIL import Image
 from latentsmith.compute.threads import map_ahead
 from latentsmith.data import images
 from latentsmith.data.buckets import Crop
+from latentsmith.data.colour import to_srgb
 from latentsmith.data.crops import CropConfig
 from latentsmith.data.dataset import Dataset
 from latentsmith.data.files import UnusableError
@@ -58,7 +59,7 @@ class Gallery:
 
 
 def data_uri(image: Image.Image, side: int, is_lossless: bool | None = None) -> str:
-    small, stream = image.convert("RGB"), io.BytesIO()
+    small, stream = to_srgb(image), io.BytesIO()
     small.thumbnail((side, side), Image.Resampling.LANCZOS)
     kind = "png" if (max(small.size) <= LOSSLESS_SIDE if is_lossless is None else is_lossless) else "jpeg"
     small.save(stream, kind, **({"quality": 88 if side >= THUMBNAIL_SIDE else 75} if kind == "jpeg" else {}))

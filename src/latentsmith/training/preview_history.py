@@ -53,7 +53,7 @@ def _is_same(before: TrainSettings, now: TrainSettings, number: int, is_same_dat
 def _asked(settings: TrainSettings, number: int) -> tuple[list[Any], list[str]]:
     """All that decides a preview but the weights and the dataset, and apart from that its references' paths."""
     tables = [*(PreviewPrompt(prompt=prompt) for prompt in settings.preview_prompt or ()), *settings.previews]
-    shared = [settings.preview_steps, settings.seed, settings.all_datasets[0].resolution]
+    shared = [settings.preview_model, settings.preview_steps, settings.seed, settings.all_datasets[0].resolution]
     if number >= len(tables):
         return [*shared, bool(tables), settings.holdout], settings.preview_reference or []
     table = tables[number]

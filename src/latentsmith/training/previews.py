@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from PIL import Image
 from latentsmith.compute.devices import Placement, release_memory
 from latentsmith.data.buckets import Buckets
 from latentsmith.data.caption_transforms import PLACEHOLDER
-from latentsmith.encoders.base import Conditioning
+from latentsmith.encoders.base import Conditioning, Prompt
 from latentsmith.errors import explain_os_errors
 from latentsmith.events.jobs import emit, note
 from latentsmith.events.types import PreviewEvent
@@ -32,6 +33,8 @@ from latentsmith.sampling.request import Request, make_request
 from latentsmith.store.entries import DamagedEntryError
 from latentsmith.training.config.settings import DataSettings, MemorySettings, PreviewPrompt, PreviewSettings
 from latentsmith.training.distributed import DistributedContext
+from latentsmith.training.preview_model import PreviewModel
+from latentsmith.training.training_adapter import FrozenLora
 
 DEFAULT_PREVIEWS = 2
 PREVIEW = FileOutput("preview", "", "preview")
@@ -56,10 +59,13 @@ def both_sides(family: Family, captions: Captions, prompt: Caption, negative: Ca
 
 
 class PreviewRequests:
-    """The previews that the settings ask for, checked before anything is encoded."""
+    """The previews that the settings ask for, checked before anything is encoded. Any `other` model draws them."""
 
-    def __init__(self, family: Family, settings: PreviewSettings, data: DataSettings, seed: int) -> None:
+    def __init__(
+        self, family: Family, settings: PreviewSettings, data: DataSettings, seed: int, other: Family | None = None
+    ) -> None:
         self._family, self._settings, self._dataset, self._seed = family, settings, data.all_datasets[0], seed
+        self._drawing = other or family
         trigger = next(iter(data.triggers), PLACEHOLDER)
         tables = [*(PreviewPrompt(prompt=prompt) for prompt in settings.preview_prompt or ()), *settings.previews]
         self._tables = [
@@ -77,7 +83,7 @@ class PreviewRequests:
         self, index: int, table: PreviewPrompt, shape: tuple[int, int] | None, largest: float = math.inf
     ) -> Request:
         """By default it has the first dataset's largest resolution, and the shape of its first reference."""
-        family, settings = self._family, self._settings
+        family, settings = self._drawing, self._settings
         side = int(min(max(self._dataset.resolution or [family.defaults.resolution]), largest))
         size = table.size or (Buckets(side, family.size_multiple).crop(*shape).size if shape else side)
         steps = table.steps or min(settings.preview_steps, family.defaults.steps)
@@ -100,19 +106,28 @@ class PreviewRequests:
 
     def resolve(self, job: CacheJob, placement: Placement, rows: Sequence[ManifestRow]) -> list[Preview]:
         """With none asked for, some of `rows` are previewed, with their own references."""
-        matches = self._dataset.match_target_size
+        matches = self._dataset.match_target_size or self._family.scales_references
 
         def encode(references: References, request: Request) -> list[torch.Tensor]:
             return references.encode(job.images.autoencoder, placement, request.size if matches else None)
 
-        previews = []
-        for table, references, request in zip(self._tables, self._references, self._requests, strict=True):
-            prompt, negative = job.caption(table.prompt), job.caption(table.negative or "")
-            previews.append(Preview(prompt, negative, encode(references, request), request, references.images))
-        for row, request in self._from_rows(rows):
+        def sides(prompt: str, negative: str, references: References, request: Request) -> list[Prompt]:
+            return [references.prompt(text, request.size if matches else None) for text in (prompt, negative)]
+
+        tables = zip(self._tables, self._references, self._requests, strict=True)
+        chosen = list(self._from_rows(rows))
+        asked = [(table.prompt, table.negative or "", references, request) for table, references, request in tables]
+        asked += [(row.captions[0].text, "", self._shared, request) for row, request in chosen if self._shared.images]
+        job.encode_illustrated(chain.from_iterable(sides(*each) for each in asked))
+        previews, samples = [], [(row.subset, row.name) for row, _ in chosen]
+        for number, (text, against, references, request) in enumerate(asked):
+            prompt, negative = map(job.prompt, sides(text, against, references, request))
+            latents, sample = encode(references, request), samples[number] if samples else None
+            previews.append(Preview(prompt, negative, latents, request, references.images, sample))
+        for row, request in () if self._shared.images else chosen:
             own = [job.latents.namespace.read(entry)["mean"] for entry in row.views[0].references]
-            latents, sample = encode(self._shared, request) or own, (row.subset, row.name)
-            previews.append(Preview(row.captions[0], job.caption(""), latents, request, self._shared.images, sample))
+            prompt, negative = map(row.views[0].caption, (row.captions[0], job.caption("")))
+            previews.append(Preview(prompt, negative, own, request, (), (row.subset, row.name)))
         return previews
 
 
@@ -151,6 +166,8 @@ class Previews:
     placement: Placement
     memory: MemorySettings
     dist: DistributedContext
+    frozen: FrozenLora
+    other: PreviewModel | None = None
 
     @property
     def prompts(self) -> list[str]:
@@ -169,6 +186,8 @@ class Previews:
         try:
             if self.dist.is_main:
                 results = self._generate(should_stop) if results is None else results
+                if self.other:  # Its networks refer to themselves, so only a collection frees them for the decoder.
+                    release_memory()
                 self._write(step, results)
         except DamagedEntryError:
             raise
@@ -181,11 +200,18 @@ class Previews:
         release_memory()
 
     def _generate(self, should_stop: Callable[[], object]) -> list[torch.Tensor]:
+        if self.other:
+            with self.other.loaded(self.placement) as denoiser:
+                return self._draw(self.other.family, denoiser, should_stop)
+        with self.frozen.off():
+            return self._draw(self.family, self.denoiser, should_stop)
+
+    def _draw(self, family: Family, denoiser: Denoiser, should_stop: Callable[[], object]) -> list[torch.Tensor]:
         results: list[torch.Tensor] = []
         for index, preview in enumerate(self.previews):
             sides = both_sides(self.family, self.captions, preview.prompt, preview.negative)
             prompt, negative = (with_references(side, preview.references) for side in sides)
-            for latents in generate(self.family, self.denoiser, preview.request, prompt, negative):
+            for latents in generate(family, denoiser, preview.request, prompt, negative):
                 if should_stop():
                     return []
                 results[index:] = [latents]

@@ -27,6 +27,7 @@ from latentsmith.training.config.earlier_runs import recorded_config as recorded
 from latentsmith.training.config.recipes import recorded_settings
 from latentsmith.training.config.settings import (
     IN_EPOCHS,
+    NONE,
     AdapterSettings,
     OutputSettings,
     PreviewSettings,
@@ -37,7 +38,7 @@ from latentsmith.training.run_files import CONFIG, MANIFEST, adopt_unsealed_mode
 # These say where things are. The dataset and the weights are compared by content instead.
 PLACES = (
     *("source", "metadata_file", "references", "masks", "regularisation", "init_lora", "preview_reference"),
-    *("model", "vae", "text_encoder", "model_yaml", "models_dir", "out", "store"),
+    *("model", "vae", "text_encoder", "model_yaml", "models_dir", "training_adapter", "out", "store"),
 )
 # These say how the same result is reached.
 MACHINERY = ("device", "parallel", "memory", "gradient_checkpointing", "offload", "offload_text", "no_text", "compile")
@@ -108,6 +109,7 @@ def check_settings(run: RunFolder, settings: TrainSettings, checkpoint: Checkpoi
     chosen = {name: before[name] for name in ("quantize", "quantize_text", "w8a8") if getattr(settings, name) is None}
     chosen["init_lora"] = _check_start(run, before["init_lora"], settings.init_lora)
     chosen["from_run"] = _check_origin(run, before["from_run"], settings.from_run)
+    chosen["training_adapter"] = _check_adapter(run, before["training_adapter"], settings.training_adapter)
     if before["init_lora"] and before["alpha"] / before["rank"] == (settings.alpha or settings.rank) / settings.rank:
         chosen |= {name: before[name] for name in ("rank", "alpha")}  # The file's, which may not be the flags'.
     unknown = {name for pair in IN_EPOCHS.items() if getattr(settings, pair[1]) for name in pair}
@@ -152,6 +154,17 @@ def _check_origin(run: RunFolder, recorded: str | None, given: str | None) -> st
         f"{run.path} was started {f'from {recorded}' if recorded else 'with no --from'}, and would resume from its own "
         f"checkpoint. Leave out --from to resume, or choose a new --out to start from {given}."
     )
+
+
+def _check_adapter(run: RunFolder, recorded: str | None, given: str | None) -> str | None:
+    """Whether it is the same one is told by its content, with the model's."""
+    had_none = recorded in (None, NONE)
+    if given and (given == NONE) != had_none:
+        raise LatentsmithError(
+            f"{run.path} was started with {'no training adapter' if had_none else f'the training adapter {recorded}'}. "
+            f"Leave out --training-adapter to resume. {_advice(run)}"
+        )
+    return given if given and not had_none else recorded
 
 
 def _check_start(run: RunFolder, recorded: str | None, given: str | None) -> str | None:

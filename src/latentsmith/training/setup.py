@@ -33,9 +33,12 @@ from latentsmith.training.distributed import DistributedContext
 from latentsmith.training.memory.plan import BatchShape, MemoryPlan, plan_memory
 from latentsmith.training.metrics import forget_after
 from latentsmith.training.preservation import other_trajectories, with_other_prompts
+from latentsmith.training.preview_model import PreviewPlan, open_preview_model, pass_pixels
 from latentsmith.training.previews import Preview, PreviewRequests, forget_previews_after
 from latentsmith.training.targets import Targets, choose_targets
 from latentsmith.training.text_targets import with_text_targets
+from latentsmith.training.training_adapter import TrainingAdapter, choose_adapter
+from latentsmith.weights.loader import read_weights
 from latentsmith.weights.memory_plan import MemoryOptions, measure_budget
 
 PREVIEW_CANDIDATES = 100
@@ -60,6 +63,8 @@ class RunSetup:
     metrics: list[dict[str, Any]]
     gallery: Gallery
     cached: CacheSummary
+    adapter: TrainingAdapter | None
+    preview_plan: PreviewPlan | None
 
     def check_shared(self, run: RunFolder) -> None:
         """For a process on another machine than the main process."""
@@ -73,7 +78,8 @@ class RunSetup:
         """Find every damaged entry of this run, so that one cache job can rebuild them all."""
         for row in map(self.manifest.__getitem__, range(len(self.manifest))):
             entries = [(self.latents, e) for v in row.views for e in (v.latents, *v.references, v.mask) if e]
-            entries += [(self.text.namespace, each.entry) for each in row.captions if self.text and each.entry]
+            captions = [*row.captions, *(each for view in row.views for each in view.captions)]
+            entries += [(self.text.namespace, each.entry) for each in captions if self.text and each.entry]
             for namespace, entry in entries:
                 if not namespace.is_intact(entry):
                     namespace.set_aside([entry])
@@ -141,9 +147,14 @@ def prepare(
     targets = with_text_targets(targets, family, settings, is_resumed=bool(checkpoint))
     if settings.adapter.init_lora and targets.rank:
         settings = settings.updated(rank=targets.rank, alpha=targets.alpha(settings.adapter))
+    other = open_preview_model(family, settings.flat, targets)
+    if adapter := choose_adapter(family, settings.flat, is_resumed=bool(checkpoint)):
+        adapter.read(family)
+        targets, settings = targets._replace(frozen=adapter.values), settings.updated(training_adapter=adapter.name)
+    settings = settings.updated(preview_model=other.model_files.named["model"] if other else None)
     datasets = open_datasets(settings.data, checkpoint.inputs if checkpoint else None)
     subsets = [Subset.of(dataset, family) for dataset in datasets]
-    wanted = PreviewRequests(family, settings.previews, settings.data, settings.seed)
+    wanted = PreviewRequests(family, settings.previews, settings.data, settings.seed, other)
     job = cache_job(subsets, family, settings.data.store, settings.memory, placement, dist, wanted.prompts)
     with with_other_prompts(job, settings, folder if checkpoint else None):
         job.refuse_damage()
@@ -155,6 +166,7 @@ def prepare(
             "vae": job.latents.namespace.name,
             "text encoder": content_key(family.text.recipe()),
         }
+        inputs |= {"training adapter": adapter.digest()} if adapter else {}
         if checkpoint:
             resume.check_model(folder, checkpoint, inputs)
         if job.images.working_bytes > measure_budget(placement.device, settings.memory.memory).spent:
@@ -179,6 +191,11 @@ def prepare(
     release_memory()
     heaviest = BatchShape.heaviest(order, settings.data)
     plan = plan_memory(family, settings.memory, settings.optimizer, placement, targets, heaviest, dist, within)
+    preview_plan = None
+    if other:
+        read_weights(other.denoiser_files)  # A download that fails would otherwise cost only a note at each preview.
+        pixels = pass_pixels(other, [each.request.size for each in previews], heaviest.shapes)
+        preview_plan = PreviewPlan.of(other, plan, pixels, dist.local_size)
     quantize_text = (plan.text or job.captions.memory_options).quantize
     settings = settings.updated(quantize=plan.denoiser.quantize, w8a8=plan.denoiser.w8a8, quantize_text=quantize_text)
     resumed = checkpoint.step if checkpoint else None
@@ -191,7 +208,7 @@ def prepare(
     metrics = forget_after(folder.metrics, resumed)
     return RunSetup(
         *(settings, inputs, checkpoint, targets, plan, manifest, latents, text, empty),
-        *(previews, preserved, drift, metrics, gallery, cached),
+        *(previews, preserved, drift, metrics, gallery, cached, adapter, preview_plan),
     )
 
 

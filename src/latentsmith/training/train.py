@@ -12,7 +12,7 @@ from latentsmith.compute.devices import Placement, explain_out_of_memory, is_out
 from latentsmith.errors import LatentsmithError
 from latentsmith.events.jobs import listening, note
 from latentsmith.events.log import EventLog
-from latentsmith.families.base import Family
+from latentsmith.families.base import Denoiser, Family
 from latentsmith.files.paths import local_path
 from latentsmith.files.run_folder import RunFolder
 from latentsmith.files.run_scores import RunScores, read_scores
@@ -36,6 +36,7 @@ from latentsmith.training.objective import DenoisingLoss
 from latentsmith.training.optimizers import check_optimizer
 from latentsmith.training.outputs import Outputs
 from latentsmith.training.preservation import Preservation, measure_drift
+from latentsmith.training.preview_model import PreviewModel
 from latentsmith.training.previews import Previews
 from latentsmith.training.reporting import reporting
 from latentsmith.training.run_tags import RunTags
@@ -44,6 +45,7 @@ from latentsmith.training.targets import Targets
 from latentsmith.training.text_encoders import captions_for, trained_networks
 from latentsmith.training.trackers import tracking
 from latentsmith.training.trainer import Trainer
+from latentsmith.training.training_adapter import FrozenLora
 from latentsmith.training.variants import keep_run_variants
 from latentsmith.weights.compilation import is_compiled
 
@@ -142,6 +144,8 @@ def _attempt(
 ) -> TrainSummary:
     dist.on_all(lambda: None if dist.is_main else setup.check_shared(folder))
     note(str(setup.plan))
+    if setup.preview_plan:
+        note(str(setup.preview_plan))
     if setup.plan.compiling.obstacle:
         note(str(setup.plan.compiling))
     with ExitStack() as listeners:
@@ -183,7 +187,13 @@ def _build_loop(
     data, every = settings.data, settings.previews.preview_every
     text: Captions | None = LiveCaptions(dist.on_all(partial(family.text.load, plan.text))) if plan.text else setup.text
     assert text is not None
-    load = partial(load_trainable, family, settings.adapter, plan, seed=settings.seed, dist=dist)
+    frozen = FrozenLora(dist.on_all(lambda: setup.adapter.read(family) if setup.adapter else {}), plan.denoiser)
+
+    def load(targets: Targets) -> Denoiser:
+        denoiser = load_trainable(family, settings.adapter, plan, targets, settings.seed, dist)
+        frozen.attach(denoiser.network)
+        return denoiser
+
     base, trajectories = BasePredictions(folder.path, family, text, setup.empty, dist), [*setup.preserved, *setup.drift]
     if settings.adapter.init_lora:  # Only a new adapter leaves the model as its base is.
         base.record(trajectories, partial(load, Targets(setup.targets.kind, {}, {})))
@@ -204,6 +214,8 @@ def _build_loop(
         weight = settings.preservation.preserve_weight
         batches.preserved = Preservation(base, setup.preserved, weight, order, data.accumulate).for_step
     tags, text_kinds = RunTags(settings, order), {role: each.kind for role, each in setup.targets.text.items()}
+    other = PreviewModel(setup.preview_plan, denoiser, setup.targets.kind) if setup.preview_plan else None
+    drawing = denoiser, text, family, placement, settings.memory, dist, frozen, other
     return Loop(
         settings.optimizer.steps,
         plan,
@@ -211,7 +223,7 @@ def _build_loop(
         batches,
         trainer,
         Outputs(folder, family, settings.output, kind, data.triggers, setup.inputs, trainer, dist, text_kinds, tags),
-        Previews(folder.previews, setup.previews, every, denoiser, text, family, placement, settings.memory, dist),
+        Previews(folder.previews, setup.previews, every, *drawing),
         {key: value for row in setup.metrics if row["step"] == trainer.step for key, value in row.items()},
         partial(measure_drift, base, setup.drift, trainer.validate) if setup.drift else None,
     )

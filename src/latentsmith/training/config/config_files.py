@@ -34,7 +34,7 @@ PATHS = (
     *("source", "metadata_file", "references", "masks", "regularisation", "preview_reference"),
     *("out", "store", "init_lora", "from_run", "model_yaml", "models_dir"),
 )
-PATHS_OR_NAMES = ("model", "vae", "text_encoder")  # These may be aliases or Hub ids.
+PATHS_OR_NAMES = ("model", "vae", "text_encoder", "training_adapter", "preview_model")  # Or aliases, or Hub ids.
 BESIDE_SOURCE = ("metadata_file", "references", "masks")
 TABLES: dict[str, type[BaseModel]] = {"datasets": DatasetSettings, "previews": PreviewPrompt}
 PREVIEW_FLAGS = {"preview_steps": "steps", "preview_reference": "references"}
@@ -129,6 +129,8 @@ def _override(from_file: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, 
         ]
     if "previews" in from_file and "previews" not in flags:
         replaced = {key for flag, key in PREVIEW_FLAGS.items() if flag in flags}
+        if "preview_model" in flags and "preview_model" not in from_file:  # They were meant for the trained model.
+            replaced |= {"steps", "guidance"}
         settings["previews"] = [_without(table, replaced) for table in from_file["previews"]]
     return settings
 

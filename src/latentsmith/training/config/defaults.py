@@ -12,7 +12,7 @@ from latentsmith.families.base import Family
 from latentsmith.files.paths import absolute
 from latentsmith.lora.registry import KINDS
 from latentsmith.training.config.recipes import recipe_settings
-from latentsmith.training.config.settings import IN_EPOCHS, OPTIMIZERS, RunSettings, TrainSettings
+from latentsmith.training.config.settings import IN_EPOCHS, NONE, OPTIMIZERS, RunSettings, TrainSettings
 from latentsmith.weights.memory_plan import MemoryOptions
 
 PATHS = (
@@ -133,7 +133,8 @@ def _advise(settings: TrainSettings, family: Family) -> None:
                 f"--out is inside the dataset {each.source}. latentsmith passes over its own runs, but another "
                 "program would take their previews for training images."
             )
-    if family.defaults.trains_better_as:
+    has_adapter = (settings.training_adapter or family.defaults.training_adapter or NONE) != NONE
+    if family.defaults.trains_better_as and not has_adapter:
         note(
             f"This model is distilled, and training wears its few-step sampling away. Train on "
             f"{family.defaults.trains_better_as} instead: that LoRA also applies to this model."

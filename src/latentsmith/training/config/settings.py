@@ -34,6 +34,7 @@ from latentsmith.settings import (
 # Steps beyond this are a slip, and a factor beyond this overflows float32 before it could be found too large.
 MAX_STEPS, MAX_FACTOR = 10**9, 1e30
 OPTIMIZERS = ("adamw", "adamw8bit", "adafactor", "prodigy")
+NONE, DISTILLED = "none", "distilled"  # Words in place of a training adapter or a preview model.
 IN_EPOCHS = {"steps": "epochs", "save_every": "save_every_epochs", "preview_every": "preview_every_epochs"}
 # These would tell a class's images that they show the subject.
 NOT_FOR_REGULARISATION = dict.fromkeys(("trigger", "default_caption", "repeats")) | {
@@ -82,6 +83,8 @@ class ModelSettings(Settings):
     clip_skip: ClipSkip = None
     max_token_length: MaxTokenLength = None
     spacing: Spacing = None
+    training_adapter: Location | None = None
+    """A frozen LoRA that is on only while training: a file, a Hub id, or none. By default the model's usual one."""
 
 
 def _count_or_names(value: Any) -> Any:
@@ -242,6 +245,8 @@ class PreviewSettings(Settings):
     """A reference image for every preview; may be repeated."""
     preview_steps: int = Field(default=20, gt=0)
     """The most sampling steps that a preview takes."""
+    preview_model: Location | None = None
+    """Another model to draw the previews with the LoRA: a model, distilled for this one's few-step sibling, or none."""
     previews: Annotated[list[PreviewPrompt], Flag(None)] = Field(default=[])
     """In a file: more previews, each a table of prompt, references, negative, size, steps, guidance and seed."""
 

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from latentsmith.compute.devices import release_memory
+from latentsmith.data.colour import to_srgb
 from latentsmith.events.jobs import note, progress_bar
 from latentsmith.store.entries import DamagedEntryError
 from latentsmith.training.batches import Batches
@@ -50,7 +51,7 @@ class LikenessScorer:
             images = []
             for path in paths:
                 with Image.open(path) as image:
-                    images.append(image.convert("RGB"))
+                    images.append(to_srgb(image))
             return compare(network(images), trained)
         except Exception as error:
             note(f"The previews of step {step} were not scored, and training goes on: {error}")
