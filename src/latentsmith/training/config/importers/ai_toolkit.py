@@ -8,7 +8,14 @@ from latentsmith.training.config.documents import Document
 from latentsmith.training.config.importers import ai_toolkit_keys as keys
 from latentsmith.training.config.importers.ai_toolkit_data import read_datasets, read_previews
 from latentsmith.training.config.importers.ai_toolkit_train import in_updates, read_dtype, read_text_encoder, read_train
-from latentsmith.training.config.importers.architectures import FLOW, GUIDANCE_DISTILLED, UNET, Arch, found_arch
+from latentsmith.training.config.importers.architectures import (
+    FLOW,
+    GUIDANCE_DISTILLED,
+    UNET,
+    Arch,
+    found_arch,
+    job_names,
+)
 from latentsmith.training.config.importers.choices import (
     NEVER,
     WHOLE_RANK,
@@ -20,15 +27,13 @@ from latentsmith.training.config.importers.choices import (
 )
 from latentsmith.training.config.importers.devices import choose_device
 from latentsmith.training.config.importers.tables import ConfigTable, ImportContext, NestedTables
+from latentsmith.training.config.settings import NONE
 
 TRAINERS = ("sd_trainer", "diffusion_trainer", "ui_trainer")
 OTHER_GOALS = ("adapter", "embedding", "decorator", "slider", "do_lorm")
 ARCHS = {
     **dict.fromkeys(("sd1", "sd15", "sdxl"), UNET),
     **dict.fromkeys(("flux", "flex1"), GUIDANCE_DISTILLED),
-    "flux2": Arch(is_flow=True, takes_negative=False, takes_guidance=True, file="flux2-dev.safetensors"),
-    "flux2_klein_4b": Arch(is_flow=True, file="flux-2-klein-base-4b.safetensors"),
-    "flux2_klein_9b": Arch(is_flow=True, file="flux-2-klein-base-9b.safetensors"),
 }
 LEGACY_ARCHS = {"is_xl": "sdxl", "is_flux": "flux", "is_v2": "sd2", "is_v3": "sd3"} | {
     f"is_{name}": name for name in ("pixart", "pixart_sigma", "auraflow", "lumina2", "vega", "ssd")
@@ -91,12 +96,14 @@ def _arch(model: ConfigTable, train: ConfigTable, location: str) -> Arch:
     legacy = [key for key in LEGACY_ARCHS if model.switch(key)]
     key = legacy[0] if legacy and "arch" not in model else "arch"
     name = model.word("arch").partition(":")[0] or LEGACY_ARCHS.get(key)
-    if name and name not in ARCHS:
-        raise model.error(key, f"asks for {name!r}, which latentsmith does not train. It trains {', '.join(ARCHS)}.")
+    others = job_names() if name and name not in ARCHS else ()
+    archs = ARCHS | {each: Arch.of(names) for names in others for each in names.archs}
+    if name and name not in archs:
+        raise model.error(key, f"asks for {name!r}, which latentsmith does not train. It trains {', '.join(archs)}.")
     for other in legacy:
         if LEGACY_ARCHS[other] != name:
             model.decline(other, f"{key} comes first")
-    arch = ARCHS[name] if name else FLOW if train.word("noise_scheduler") == "flowmatch" else UNET
+    arch = archs[name] if name else FLOW if train.word("noise_scheduler") == "flowmatch" else UNET
     found = found_arch(location, is_flag="model" in model.flags)
     if found is None or found.is_flow == arch.is_flow:
         return arch
@@ -111,17 +118,24 @@ def _model(model: ConfigTable, train: ConfigTable) -> tuple[Arch, dict[str, Any]
     model.accept("low_vram")
     location = model.model("name_or_path", "model")
     arch = _arch(model, train, os.path.expanduser(str(model.flags.get("model", location or ""))))
-    vae = model.model("vae_path", "vae")
-    is_bare = location and not os.path.exists(os.path.join(location, "model_index.json"))
-    if location and is_bare and arch.file and os.path.isfile(file := os.path.join(location, arch.file)):
+    options, quantizes = model.table("model_kwargs"), model.switch("quantize")
+    if options.switch("edit"):
+        raise options.error("edit", "gives references to a model that was released without them. Take it out.")
+    holders = NestedTables(options, model)
+    vae, text_encoder = holders["vae_path"].model("vae_path", "vae"), model.model("te_name_or_path", "text_encoder")
+    text_encoder = text_encoder or holders["text_encoder_path"].model("text_encoder_path", "text_encoder")
+    if location and (file := _denoiser_in(location, options.text("checkpoint_filename"), arch)):
         own_vae = os.path.join(location, "ae.safetensors")
         location, vae = file, vae or (own_vae if os.path.isfile(own_vae) else None)
-    options, quantizes = model.table("model_kwargs"), model.switch("quantize")
+    elif alias := arch.names.repacks.get(location or ""):
+        model.decline("name_or_path", f"holds ComfyUI's files in several precisions, so {alias} is used")
+        location = alias
     settings: dict[str, Any] = {
         "model": location,
         "vae": vae,
-        "text_encoder": model.model("te_name_or_path", "text_encoder"),
-        "match_target_size": options.switch("match_target_res"),
+        "text_encoder": text_encoder,
+        "training_adapter": model.model("assistant_lora_path", "training_adapter") or NONE,
+        "match_target_size": options.switch("match_target_res", arch.names.matches_target),
         "quantize": _quantization(model, "qtype", quantizes, "quantize"),
         "quantize_text": _quantization(model, "qtype_te", model.switch("quantize_te", quantizes), "quantize_text"),
         "compile": "on" if any([model.switch("compile"), model.switch("block_compile")]) else None,
@@ -130,9 +144,20 @@ def _model(model: ConfigTable, train: ConfigTable) -> tuple[Arch, dict[str, Any]
     for name, part in (("offload", "transformer"), ("offload_text", "text_encoder")):
         share = model.number(f"layer_offloading_{part}_percent", 1.0, most=1)
         settings[name] = share if offloads else 0.0 if "layer_offloading" in model else None
-    options.close()
+    options.accept("checkpoint_filename")
+    options.close(keys.MODEL_OPTIONS)
     model.close(keys.MODEL)
     return arch, settings
+
+
+def _denoiser_in(location: str, named: str | None, arch: Arch) -> str | None:
+    """The file that ai-toolkit takes from a folder or a repo, unless that is a whole model and the job names none."""
+    if named and not location.endswith(".safetensors"):
+        return os.path.join(location, named) if os.path.isdir(location) else f"{location}/{named}"
+    if os.path.exists(os.path.join(location, "model_index.json")):
+        return None
+    files = glob.glob(os.path.join(glob.escape(location), arch.names.file or "*.safetensors"))
+    return files[0] if len(files) == 1 and arch.names.archs else None
 
 
 def _quantization(model: ConfigTable, key: str, is_on: bool, setting: str) -> str:
@@ -171,7 +196,7 @@ def _network(process: ConfigTable, arch: Arch) -> dict[str, Any]:
         network.accept("transformer_only")
     elif arch.is_flow:
         for key in ("linear_alpha", "alpha") if "alpha" not in flags else ():
-            network.decline_unless(key, rank, "ai-toolkit ignores it for FLUX, so the scale is 1; --alpha sets it")
+            network.decline_unless(key, rank, "ai-toolkit ignores it for this model: the scale is 1; see --alpha")
         for key in ("conv", "conv_alpha"):
             network.decline_unless(key, None, "this model has no convolutions")
         network.decline_unless("transformer_only", True, "the LoRA adapts the blocks' linear layers")

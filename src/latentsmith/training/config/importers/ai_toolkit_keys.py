@@ -30,8 +30,8 @@ NETWORK: Unsupported = {
     "the LoRA stays on the device": off("layer_offloading"),
 }
 MODEL: Unsupported = {
-    "no other LoRA is applied in training; export the model with it merged, and train on that": off(
-        "lora_path assistant_lora_path accuracy_recovery_adapter"
+    "no other LoRA is merged for training; export the model with it merged, and train on that": off(
+        "lora_path accuracy_recovery_adapter"
     ),
     "previews use only the LoRA being trained": off("inference_lora_path unconditional_lora_path"),
     "the model's scheduler, or --model-yaml, says what it predicts": off("is_v_pred"),
@@ -49,6 +49,17 @@ MODEL: Unsupported = {
     "each block is compiled whole, for any size of image": always("compile_fullgraph cache_size_limit")
     | {"compile_mode": "default", "compile_dynamic": True},
     "layers are chosen only for a LoRA, in network.network_kwargs": off("only_if_contains ignore_if_contains"),
+}
+MODEL_OPTIONS: Unsupported = {
+    "transparency is kept wherever the VAE has it": {"rgba": True},
+    "the model's own files say whether it is distilled, and give its schedule": off("turbo"),
+    "references are attended to as the model was released": off("kv_cache"),
+    "the model reads text as it was released": always("max_text_length text_pad_multiple"),
+    "references are sized as the model's own pipeline sizes them": always("control_image_max_pixels vlm_max_pixels"),
+    "the model's own files give its sizes and its schedule": always(
+        "mmdit_config schedule_mu schedule_y1 schedule_y2 schedule_min_res schedule_max_res"
+    ),
+    "attention is PyTorch's own": {"attention_backend": "native"},
 }
 TRAIN: Unsupported = {
     "only the denoiser and CLIP are trained": off("train_refiner train_turbo show_turbo_outputs")
@@ -128,7 +139,7 @@ DATASET: Unsupported = {
         "controls control_from_same_folder inpaint_path"
     )
     | {"full_size_control_images": True, "num_controls_from_same_folder": 1},
-    "transparent pixels become white": {"control_transparent_color": [255, 255, 255]},
+    "transparent pixels become white, unless the VAE keeps them": {"control_transparent_color": [255, 255, 255]},
     "is set for the whole job, in train": off("diff_output_preservation diff_output_preservation_class"),
     "there is no such training method": off(
         "prior_reg unconditional_path extra_values "

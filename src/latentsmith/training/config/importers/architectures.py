@@ -6,23 +6,42 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from latentsmith.errors import LatentsmithError
+from latentsmith.families.job_names import JobNames
 
 if TYPE_CHECKING:
     from latentsmith.families.base import Family
 
+FLUX1 = JobNames(blocks=19 + 38 / 2, shift="flux_shift flux2_shift")  # A single block counts as half of one.
+
 
 @dataclass(frozen=True)
 class Arch:
-    """`file` is the denoiser that ai-toolkit seeks in a folder."""
+    """Families state their own `names`, but for those that sd-scripts trains, which its keys tell apart."""
 
     is_flow: bool
     takes_negative: bool = True
     takes_guidance: bool = False
-    file: str | None = None
+    names: JobNames = FLUX1
+
+    @classmethod
+    def of(cls, names: JobNames) -> "Arch":
+        return cls(True, not names.takes_guidance, names.takes_guidance, names)
 
 
 UNET, FLOW = Arch(is_flow=False), Arch(is_flow=True)
 GUIDANCE_DISTILLED = Arch(is_flow=True, takes_negative=False, takes_guidance=True)
+
+
+def job_names() -> list[JobNames]:
+    from latentsmith.models.registry import FAMILIES  # It imports torch.
+
+    return [names for family in FAMILIES for names in family.job_names]
+
+
+def trained_families() -> str:
+    from latentsmith.models.registry import FAMILIES
+
+    return ", ".join(family.name for family in FAMILIES)
 
 
 def opened(location: str) -> "Family | None":

@@ -1,4 +1,4 @@
-"""The first release honoured fewer of a job's keys. A run that it began from one resumes as it began."""
+"""Earlier versions honoured fewer of a job's keys. A run that they began from one resumes as it began."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from typing import Any
 from latentsmith.errors import LatentsmithError, some
 from latentsmith.events.jobs import note
 from latentsmith.files.run_folder import RunFolder
+from latentsmith.training.config.settings import NONE
 
 IGNORED = (
     "conv_rank conv_alpha lr_cycles optimizer_args text_encoder_lr noise_offset "
@@ -18,11 +19,13 @@ NEAREST = {"adafactor": "adamw", "cosine-restarts": "cosine"}  # What it took in
 
 
 def as_begun(settings: dict[str, Any], out: str | os.PathLike[str]) -> dict[str, Any]:
-    if not _is_first_releases(RunFolder(Path(out).expanduser())):
-        return settings
-    kept = {name: value for name, value in settings.items() if name not in IGNORED.split()}
-    kept |= {name: NEAREST[kept[name]] for name in ("optimizer", "lr_schedule") if kept.get(name) in NEAREST}
-    if changed := [name for name, value in settings.items() if value and kept.get(name) != value]:
+    run, kept = RunFolder(Path(out).expanduser()), dict(settings)
+    if any(run.checkpoints.glob("step-*")) and "training_adapter" not in (run.read_config() or {}):
+        kept.pop("training_adapter", None)
+    if _is_first_releases(run):
+        kept = {name: value for name, value in kept.items() if name not in IGNORED.split()}
+        kept |= {name: NEAREST[kept[name]] for name in ("optimizer", "lr_schedule") if kept.get(name) in NEAREST}
+    if changed := [name for name, value in settings.items() if value and value != NONE and kept.get(name) != value]:
         note(f"An earlier version began {out}. It goes on as it began, without the file's {some(changed, 12)}.")
     return kept
 

@@ -11,19 +11,20 @@ from latentsmith.training.config.documents import Document
 from latentsmith.training.config.importers import kohya
 from latentsmith.training.config.importers import kohya_keys as keys
 from latentsmith.training.config.importers.architectures import (
-    FLOW,
     GUIDANCE_DISTILLED,
     UNET,
     Arch,
     found_arch,
+    job_names,
     opened,
+    trained_families,
 )
 from latentsmith.training.config.importers.choices import has_tracker, run_folder, run_name
 from latentsmith.training.config.importers.kohya_network import network_module, read_network
 from latentsmith.training.config.importers.kohya_prompts import read_previews
 from latentsmith.training.config.importers.kohya_train import read_saving, read_text_encoder, read_train
 from latentsmith.training.config.importers.tables import ConfigTable, ImportContext, same
-from latentsmith.training.config.settings import TrainSettings
+from latentsmith.training.config.settings import NONE, TrainSettings
 
 LEAST_HINTS = 3
 # Other names for a key: in a dataset file, in older versions, and in the GUI.
@@ -41,11 +42,7 @@ RENAMED = {
     "flux_fused_backward_pass": "fused_backward_pass",
 }
 TEXT_ENCODERS = ("clip_l", "t5xxl", "text_encoder", "text_encoder1", "text_encoder2")
-# The blocks_to_swap that would be all of them. It counts a double block as one, and a single block as a half.
-FLUX1_BLOCKS = 19 + 38 / 2
-FLUX2_BLOCKS = {"dev": 8 + 48 / 2}
-FLUX2_BLOCKS |= dict.fromkeys(("klein-4b", "klein-base-4b"), 5 + 20 / 2)
-FLUX2_BLOCKS |= dict.fromkeys(("klein-9b", "klein-base-9b"), 8 + 24 / 2)
+FIRST_SHARD = r"0*1-of-[0-9]+\.safetensors$"
 
 
 def _flattened(document: Document) -> Document:
@@ -73,7 +70,9 @@ def recognise(document: Document) -> str | None:
     signs, hints = (len(found.intersection(each.split())) for each in (keys.SIGNS, keys.HINTS))
     if not (signs + hints > ours if signs else hints >= LEAST_HINTS and not ours):
         return None
-    if found.intersection(keys.MUSUBI_SIGNS.split()) or "flux_2" in str(_flattened(document).get("network_module")):
+    module = str(_flattened(document).get("network_module")).strip().lower().rpartition(".")[2]
+    is_musubis = module.startswith("lora_") and any(each.module == module for each in job_names())
+    if found.intersection(keys.MUSUBI_SIGNS.split()) or is_musubis:
         return "musubi-tuner's training arguments"
     return "the settings of kohya's GUI" if {"max_resolution", "lora_type"} & found else "kohya's training arguments"
 
@@ -113,7 +112,7 @@ def _in_use(flat: Document) -> Document:
 
 
 def _refuse_other_goals(arguments: ConfigTable) -> None:
-    ending = "latentsmith trains the denoiser of SD1.5, SDXL, FLUX.1 or FLUX.2 on a dataset of images."
+    ending = "latentsmith trains only the denoisers of its own families, on a dataset of images."
     is_idle = arguments.has("sd3_checkbox") and not arguments.asks_for("sd3_checkbox")  # The GUI keeps every path.
     for goal, names in keys.OTHER_GOALS.items():
         for key in names.split():
@@ -131,16 +130,26 @@ def _model(arguments: ConfigTable) -> dict[str, Any]:
     encoders = [_text_encoder(arguments, key) for key in TEXT_ENCODERS]
     arguments.accept("ae", "vae")
     return {
-        "model": arguments.model(model, "model"),
+        "model": _denoiser(arguments.model(model, "model")),
+        "preview_model": _denoiser(arguments.model("turbo_dit", "preview_model")),
         "vae": arguments.model(vae, "vae"),
         "text_encoder": list(filter(None, encoders)) or None,
     }
 
 
+def _denoiser(location: str | None) -> str | None:
+    """musubi-tuner may be given a diffusers model's transformer, or its first shard, where we take the model."""
+    if not location:
+        return None
+    folder = os.path.dirname(location) if re.search(FIRST_SHARD, location) else location
+    model, name = os.path.split(folder)
+    return model if name == "transformer" and os.path.isfile(os.path.join(model, "model_index.json")) else location
+
+
 def _text_encoder(arguments: ConfigTable, key: str) -> str | None:
     """musubi-tuner is given the first of an encoder's shards, where we take their folder."""
     location = arguments.model(key, "text_encoder")
-    if not location or not re.search(r"0*1-of-[0-9]+\.safetensors$", location):
+    if not location or not re.search(FIRST_SHARD, location):
         return location
     if not os.path.isfile(os.path.join(folder := os.path.dirname(location), "config.json")):
         raise arguments.error(key, "is one shard of several. Put their config.json and their index beside them.")
@@ -151,14 +160,30 @@ def _arch(arguments: ConfigTable, module: str | None, location: str, is_musubi: 
     """The script that was run is not in the file, but each has keys of its own."""
     arguments.accept("flux1_checkbox")
     if is_musubi and module != "lora_flux":
-        if (version := arguments.word("model_version", "dev")) not in FLUX2_BLOCKS:
-            raise arguments.wrong("model_version", f"one of {', '.join(FLUX2_BLOCKS)}")
-        arch = GUIDANCE_DISTILLED if version == "dev" else FLOW
+        arch = _musubi_arch(arguments, module, location)
     else:
         is_flux = module == "lora_flux" or any(map(arguments.asks_for, keys.FLUX_SIGNS.split()))
         arch = GUIDANCE_DISTILLED if is_flux else UNET
     found = found_arch(location, is_flag="model" in arguments.flags or not (module or arch.is_flow))
     return arch if found is None or found.is_flow == arch.is_flow else found
+
+
+def _musubi_arch(arguments: ConfigTable, module: str | None, location: str) -> Arch:
+    """A LoRA's module says which model it is for. Otherwise a model_version does, or the model's own files."""
+    known = [each for each in job_names() if each.module]
+    named = [each for each in known if each.module == module]
+    if not named and "model_version" not in arguments:
+        family = opened(location)
+        named = [each for each in known if family and each in family.job_names]
+    if len(named) == 1 and not named[0].versions:
+        return Arch.of(named[0])
+    if module and not named and "model_version" not in arguments:
+        problem = f"does not say what model it is for, and dit is not known to be one of {trained_families()}."
+        raise arguments.error("network_module", problem)
+    versions = {version: each for each in known for version in each.versions}
+    if (version := arguments.word("model_version")) not in versions:
+        raise arguments.wrong("model_version", f"one of {', '.join(filter(None, versions))}")
+    return Arch.of(versions[version])
 
 
 def _model_options(arguments: ConfigTable, arch: Arch, location: str, is_musubi: bool) -> dict[str, Any]:
@@ -167,7 +192,7 @@ def _model_options(arguments: ConfigTable, arch: Arch, location: str, is_musubi:
         if not family or family.process.config.get("prediction_type") != "v_prediction":
             arguments.decline("v_parameterization", "the model's scheduler, or --model-yaml, says what it predicts")
     is_fp8 = {key: arguments.switch(key) for key in ("fp8_base", "fp8_base_unet", "fp8_scaled")}
-    is_text_fp8 = [arguments.switch(key) for key in ("fp8_text_encoder", "fp8_t5")]
+    is_text_fp8 = [arguments.switch(key) for key in ("fp8_text_encoder", "fp8_t5", "fp8_llm", "fp8_vl")]
     is_text_fp8.append(is_fp8["fp8_base"] and not is_fp8["fp8_base_unet"] and not is_musubi)
     compiles = [arguments.switch(key) for key in ("torch_compile", "compile")]
     return {
@@ -176,8 +201,22 @@ def _model_options(arguments: ConfigTable, arch: Arch, location: str, is_musubi:
         "quantize": "fp8" if any(is_fp8.values()) else "none",
         "quantize_text": "fp8" if any(is_text_fp8) else None,
         "offload": _offload(arguments, arch),
+        "training_adapter": _training_adapter(arguments) if is_musubi else None,
         "compile": "on" if any(compiles) else None,
     }
+
+
+def _training_adapter(arguments: ConfigTable) -> str:
+    """musubi-tuner's users give one as the only base_weights, at full strength."""
+    key, strengths = "base_weights", arguments.items("base_weights_multiplier")
+    files = [] if "training_adapter" in arguments.flags else arguments.texts(key)
+    if len(files) == 1 and all(same(each, 1) for each in strengths):
+        arguments.decline(key, "is the training adapter, which is off for previews, where musubi-tuner leaves it on")
+        return arguments.find(key, files[0])
+    if files:
+        arguments.decline(key, "only one file, at a multiplier of 1, is taken for the training adapter")
+    arguments.accept(key)
+    return NONE
 
 
 def _clip_skip(arguments: ConfigTable, arch: Arch, location: str) -> int | None:
@@ -204,9 +243,7 @@ def _offload(arguments: ConfigTable, arch: Arch) -> float | None:
     if not arch.is_flow:
         arguments.decline("blocks_to_swap", "kohya ignores it for a UNet; --offload sets a share of the blocks")
         return None
-    is_flux2 = "musubi" in arguments.context.program and not arguments.word("network_module").endswith("lora_flux")
-    blocks = FLUX2_BLOCKS[arguments.word("model_version", "dev")] if is_flux2 else FLUX1_BLOCKS
-    return round(min(count / blocks, 1), 2)
+    return round(min(count / arch.names.blocks, 1), 2)
 
 
 def _out(arguments: ConfigTable) -> str | None:

@@ -18,6 +18,8 @@ SHARED = (
     "clip_skip caption_extension caption_prefix caption_suffix keep_tokens_separator metadata_file datasets"
 )
 MUSUBI_SIGNS = "dit model_version"
+# Only its scripts that train a whole model take these.
+MUSUBI_FINE_TUNING = "full_bf16 fused_backward_pass mem_eff_save block_swap_optimizer_patch_params"
 FLUX_SIGNS = "ae t5xxl clip_l flux1_checkbox"
 # Keys that ask for what latentsmith does not train, by what they are for.
 OTHER_GOALS = {
@@ -70,7 +72,7 @@ ARGUMENTS: Unsupported = {
     "the LoRA has no dropout": off("network_dropout"),
     "the LoRA's weights are not held to a norm": off("scale_weight_norms"),
     "every layer has one learning rate": off("block_lr"),
-    "no other LoRA is applied in training; export the model with it merged, and train on that": off(
+    "no other LoRA is merged for training; export the model with it merged, and train on that": off(
         "base_weights base_weights_multiplier"
     ),
     "a run resumes from its own checkpoints; to start from a LoRA of theirs, use --init-lora": off(
@@ -81,13 +83,18 @@ ARGUMENTS: Unsupported = {
     | {"t5xxl_max_token_length": 512},
     "what is trained is kept in float32": off("full_fp16 full_bf16"),
     "--dtype applies to every part": off("no_half_vae vae_dtype dit_dtype text_encoder_dtype"),
-    "attention is PyTorch's own": off("mem_eff_attn diffusers_xformers flash_attn flash3 sage_attn split_attn")
+    "attention is PyTorch's own": off(
+        "mem_eff_attn diffusers_xformers flash_attn flash3 sage_attn split_attn use_32bit_attention"
+    )
     | {"xformers": (None, "sdpa", "none")},
     "the memory plan decides what is kept on the device; see --memory and --offload": off(
         "cpu_offload_checkpointing gradient_checkpointing_cpu_offload fused_backward_pass fused_optimizer_groups "
         "blockwise_fused_optimizers split_mode double_blocks_to_swap single_blocks_to_swap img_in_txt_in_offloading "
-        "use_pinned_memory_for_block_swap block_swap_h2d_only block_swap_ring_size"
+        "use_pinned_memory_for_block_swap block_swap_h2d_only block_swap_ring_size block_swap_optimizer_patch_params"
     ),
+    "the preview model is read again for each round of previews": off("turbo_dit_cache"),
+    "the model's own files give its sizes": off("dit_config"),
+    "--vae-tile gives the size of the tiles, and an image that does not fit is decoded in them": off("vae_tiling"),
     "each block is compiled whole, for any size of image": off(
         "compile_fullgraph compile_cache_size_limit dynamo_fullgraph dynamo_dynamic dynamo_use_fullgraph "
         "dynamo_use_dynamic"

@@ -4,12 +4,12 @@ import re
 from typing import Any
 
 from latentsmith.training.config.importers import kohya_keys as keys
-from latentsmith.training.config.importers.architectures import Arch
+from latentsmith.training.config.importers.architectures import Arch, job_names, trained_families
 from latentsmith.training.config.importers.choices import WHOLE_RANK, convolution_settings, lokr_factor
 from latentsmith.training.config.importers.tables import ConfigTable
 
 LYCORIS = "lycoris.kohya"
-MODULES = ("lora", "lora_flux", "lora_flux_2", "lokr", "loha", LYCORIS)
+MODULES = ("lora", "lora_flux", "lokr", "loha", LYCORIS)
 NEARLY_LORA = ("lora_fa", "dylora")  # They write plain LoRAs, which they train in another way.
 GUI_TYPES = {"standard": "lora", "kohya locon": "lora", "flux1": "lora_flux", "lora-fa": "lora_fa"}
 GUI_TYPES |= {"kohya dylora": "dylora"} | dict.fromkeys(
@@ -25,11 +25,11 @@ def network_module(arguments: ConfigTable, is_musubi: bool) -> str | None:
     key = "lora_type" if "lora_type" in arguments else "network_module"
     name = arguments.word(key)
     module = GUI_TYPES.get(name, name) if key == "lora_type" else re.sub(r"^(musubi_tuner\.)?networks\.", "", name)
-    is_video = is_musubi and module in ALGORITHMS and "model_version" not in arguments  # That is HunyuanVideo's.
-    if module and (is_video or module not in MODULES + NEARLY_LORA):
+    is_video = is_musubi and module == "lora" and "model_version" not in arguments  # That is HunyuanVideo's.
+    is_known = module in ("", *MODULES, *NEARLY_LORA) or any(each.module == module for each in job_names())
+    if is_video or not is_known:
         raise arguments.error(
-            key,
-            f"is {name!r}, and latentsmith trains LoRA, LoKr, LoHa and DoRA for SD1.5, SDXL, FLUX.1 and FLUX.2.",
+            key, f"is {name!r}, and latentsmith trains LoRA, LoKr, LoHa and DoRA for {trained_families()}."
         )
     if module in NEARLY_LORA:
         arguments.decline(key, "a plain LoRA is trained")
@@ -41,7 +41,8 @@ def read_network(
 ) -> dict[str, Any]:
     flags = arguments.flags
     own = [key for key in ("network_dim", "network_alpha", "network_args", "network_weights") if key in arguments]
-    is_lora = module or own or is_musubi or flags.keys() & {"rank", "alpha", "init_lora"}
+    is_fine_tune = "model_version" not in arguments and any(map(arguments.asks_for, keys.MUSUBI_FINE_TUNING.split()))
+    is_lora = module or own or (is_musubi and not is_fine_tune) or flags.keys() & {"rank", "alpha", "init_lora"}
     arguments.accept("network_train_unet_only", "network_dim", "network_alpha", "network_args", "network_weights")
     if flags.get("full", not is_lora):
         if "full" not in flags:

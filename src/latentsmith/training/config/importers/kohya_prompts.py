@@ -102,7 +102,7 @@ def _preview(levels: NestedTables, arch: Arch, side: int) -> dict[str, Any]:
 
 
 def _guidance(levels: NestedTables, arch: Arch) -> float | None:
-    """A UNet's is --l. FLUX's is --g, and was --l in older versions, where now a value of 1 asks for nothing."""
+    """A UNet's is --l. FLUX's is --g, and was --l in older versions, where now 1 asks nothing of the dev models."""
     key = "cfg_scale" if "cfg_scale" in levels["cfg_scale"] else "scale"
     scale, guidance = levels[key].number(key, None), levels["guidance_scale"].number("guidance_scale", None)
     if not arch.is_flow:
@@ -110,4 +110,4 @@ def _guidance(levels: NestedTables, arch: Arch) -> float | None:
         return 7.5 if scale is None else scale
     if guidance is not None:
         levels[key].decline_unless(key, (1, guidance), "a preview has one guidance, which is --g")
-    return guidance if guidance is not None or scale == 1 else scale
+    return guidance if guidance is not None or (scale == 1 and arch.takes_guidance) else scale

@@ -18,7 +18,7 @@ DEFAULT_RATE = 2e-6
 SCHEDULES = dict.fromkeys(("constant", "constant_with_warmup", "adafactor"), "constant")
 SCHEDULES |= {"linear": "linear", "polynomial": "linear", "cosine_with_restarts": "cosine-restarts"}
 SCHEDULES |= dict.fromkeys(("cosine", "cosine_with_min_lr"), "cosine")
-TIMESTEPS = {"uniform": "uniform", "sigmoid": "logit-normal", "flux_shift": "shifted", "flux2_shift": "shifted"}
+TIMESTEPS = {"uniform": "uniform", "sigmoid": "logit-normal"}
 OFFSET_KEYS = ("noise_offset_random_strength", "adaptive_noise_scale")
 FLOW_KEYS = (
     "timestep_sampling discrete_flow_shift sigmoid_scale weighting_scheme logit_mean logit_std mode_scale "
@@ -153,12 +153,12 @@ def _flow_loss(arguments: ConfigTable, arch: Arch, is_musubi: bool) -> dict[str,
     if arguments.word("model_prediction_type", "sigma_scaled" if is_flux1 else "raw") != "raw":
         arguments.decline("model_prediction_type", "the model predicts the velocity, as with raw")
     if is_musubi:
-        arguments.decline_unless("guidance_scale", 1, "musubi-tuner trains FLUX at 1; --guidance sets it")
+        arguments.decline_unless("guidance_scale", 1, "musubi-tuner trains at 1; --guidance sets it")
     guidance = None if is_musubi else arguments.number("guidance_scale", 3.5 if is_flux1 else None)
-    return {"guidance": guidance, "timesteps": _timesteps(arguments, 1.0 if is_musubi else 3.0)}
+    return {"guidance": guidance, "timesteps": _timesteps(arguments, arch, 1.0 if is_musubi else 3.0)}
 
 
-def _timesteps(arguments: ConfigTable, default_shift: float) -> str | None:
+def _timesteps(arguments: ConfigTable, arch: Arch, default_shift: float) -> str | None:
     name, scheme = arguments.word("timestep_sampling", "sigma"), arguments.word("weighting_scheme", "none")
     shift = arguments.number("discrete_flow_shift", default_shift)
     arguments.accept("sigmoid_scale", "logit_mean", "logit_std", "mode_scale")
@@ -174,12 +174,13 @@ def _timesteps(arguments: ConfigTable, default_shift: float) -> str | None:
     if name in TIMESTEPS:
         return TIMESTEPS[name]
     if name not in ("sigma", "shift"):
-        arguments.decline("timestep_sampling", f"there is no {name}, so flux_shift is used; --timesteps sets it")
+        if name not in arch.names.shift.split():
+            arguments.decline("timestep_sampling", f"the model's own shift is used, and not {name}; see --timesteps")
         return "shifted"
     is_uniform = name == "sigma" and scheme != "logit_normal"
     if shift == 1:
         return "uniform" if is_uniform else "logit-normal"
-    arguments.decline("discrete_flow_shift", "the shift follows the image's size: 1.9 at 512², and 3.2 at 1024² pixels")
+    arguments.decline("discrete_flow_shift", "the shift is the model's own, which may follow the image's size")
     return "shifted-uniform" if is_uniform else "shifted"
 
 
