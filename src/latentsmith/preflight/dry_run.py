@@ -25,6 +25,7 @@ from latentsmith.training.config.settings import RunSettings
 from latentsmith.training.distributed import DistributedContext
 from latentsmith.training.memory.plan import BatchShape
 from latentsmith.training.preservation import other_trajectories, with_other_prompts
+from latentsmith.training.preview_model import open_preview_model
 from latentsmith.training.previews import PreviewRequests
 from latentsmith.training.run_size import predict_run
 from latentsmith.training.scoring.features import DEFAULT_MODEL
@@ -35,8 +36,9 @@ from latentsmith.training.setup import (
     counted_in_steps,
     starting_point,
 )
-from latentsmith.training.targets import choose_targets
+from latentsmith.training.targets import Targets, choose_targets
 from latentsmith.training.text_targets import with_text_targets
+from latentsmith.training.training_adapter import TrainingAdapter, choose_adapter
 from latentsmith.weights.component import Component
 from latentsmith.weights.locator import Locator
 from latentsmith.weights.repository import Download
@@ -63,6 +65,7 @@ class DryRun:
     problems: list[str]
     order: SampleOrder | None = None  # Once `needs` has got that far.
     _writes: list[DiskWrite] = field(default_factory=list)
+    _downloads: list[Download] = field(default_factory=list)
 
     def needs(self) -> Needs:
         needs, has_valid_weights, checkpoint = Needs(download=None, disk=None, memory=None), False, None
@@ -72,10 +75,8 @@ class DryRun:
             has_valid_weights = True
             self.family.check_configs()
         with collecting(self.problems):
-            files = [*self.family.downloads().values(), *self._scorer_downloads()]
-            advice = "HF_HOME chooses where downloads go."
-            needs["download"] = sum(each.bytes for each in files)
-            self._writes += [DiskWrite("a download", each.folder, each.bytes, advice) for each in files if each.folder]
+            self._downloads += [*self.family.downloads().values(), *self._scorer_downloads()]
+            needs["download"] = 0
         with collecting(self.problems):
             if self.run:
                 resume.refuse_other_files(self.run)
@@ -85,16 +86,22 @@ class DryRun:
         if len(self.audit.plan.subset_sizes()) == len(self.audit.subsets):
             with collecting(self.problems):
                 needs["disk"], needs["memory"] = self._forecast(has_valid_weights, checkpoint)
-        self.problems += shortfalls(self._writes)
+        if needs["download"] is not None:
+            needs["download"] = sum(each.bytes for each in self._downloads)
+        advice = "HF_HOME chooses where downloads go."
+        fetched = [DiskWrite("a download", each.folder, each.bytes, advice) for each in self._downloads if each.folder]
+        self.problems += shortfalls(fetched + self._writes)
         return needs
 
     def _forecast(self, has_valid_weights: bool, checkpoint: Checkpoint | None) -> tuple[DiskForecast, MemoryForecast]:
         family, settings, dist = self.family, self.settings, DistributedContext(self.placement.device)
-        wanted = PreviewRequests(family, settings.previews, settings.data, settings.seed)
         targets, subsets = choose_targets(family, settings.adapter, checkpoint), list(self.audit.subsets)
         targets = with_text_targets(targets, family, settings, is_resumed=bool(checkpoint))
         if settings.adapter.init_lora and targets.rank:
             settings = self.settings = settings.updated(rank=targets.rank, alpha=targets.alpha(settings.adapter))
+        other, adapter = self._beside(targets, checkpoint)
+        targets = targets._replace(frozen=adapter.values if adapter else 0)
+        wanted = PreviewRequests(family, settings.previews, settings.data, settings.seed, other)
         job = cache_job(subsets, family, settings.data.store, settings.memory, self.placement, dist, wanted.prompts)
         job = with_other_prompts(job, settings, self.run if checkpoint else None)
         with DryJob(job, self.audit.plan, has_valid_weights) as dry:
@@ -113,7 +120,7 @@ class DryRun:
             disk = predict_disk(dry, max(size.final + recorded - (run_bytes(self.run) if self.run else 0), 0))
             encodes = frozenset(kind for kind, new in (("latents", disk["latents"]), ("text", disk["text"])) if new)
             batch = BatchShape.heaviest(order, settings.data)
-            estimator = MemoryEstimator(family, dry, settings, dist, targets, batch, previews, encodes)
+            estimator = MemoryEstimator(family, dry, settings, dist, targets, batch, previews, encodes, other)
             memory = estimator.summary()
         with collecting(self.problems):
             estimator.plan.refuse_hopeless()
@@ -124,6 +131,19 @@ class DryRun:
             advice = "Choose another --store, or keep no text in it with --no-text."
             self._writes.append(DiskWrite("the store", Path(dry.store.location), disk["store"], advice))
         return disk, memory
+
+    def _beside(self, targets: Targets, checkpoint: Checkpoint | None) -> tuple[Family | None, TrainingAdapter | None]:
+        """The preview model and the training adapter, each if the run has one that can be found."""
+        other, adapter = None, None
+        with collecting(self.problems):
+            if other := open_preview_model(self.family, self.settings.flat, targets):
+                self._downloads += other.denoiser_files.downloads().values()
+        with collecting(self.problems):
+            if adapter := choose_adapter(self.family, self.settings.flat, is_resumed=bool(checkpoint)):
+                self._downloads.append(adapter.download)
+                if not adapter.download.bytes:
+                    adapter.read(self.family)
+        return other, adapter
 
     def _scorer_downloads(self) -> list[Download]:
         """A model that cannot be found costs only the score, as in `train`."""

@@ -20,6 +20,7 @@ from latentsmith.training.config.settings import RunSettings
 from latentsmith.training.distributed import DistributedContext
 from latentsmith.training.memory.activations import forward_peak
 from latentsmith.training.memory.plan import BatchShape, MemoryPlan, plan_memory
+from latentsmith.training.preview_model import PreviewPlan, pass_pixels
 from latentsmith.training.targets import Targets
 from latentsmith.weights.memory_plan import EXACT, USABLE, MemoryOptions, ParameterCounts, fit, measure_budget
 
@@ -39,6 +40,7 @@ class MemoryEstimator:
     batch: BatchShape
     previews: Sequence[tuple[int, int]]
     encodes: frozenset[str]
+    preview_model: Family | None = None
 
     @property
     def placement(self) -> Placement:
@@ -72,6 +74,9 @@ class MemoryEstimator:
         stages["training"] = plan.held + growth * (plan.needed - plan.held)
         if self.previews:
             stages["previews"] = plan.held + self._vae("decoder", max(self.previews, key=math.prod))
+        if self.previews and (other := self.preview_model):
+            drawing = PreviewPlan.of(other, plan, pass_pixels(other, self.previews, self.batch.shapes))
+            stages["previews"] = max(stages["previews"], plan.held + drawing.needed)
         return stages
 
     @property
