@@ -39,7 +39,8 @@ def _like_any_other(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
     if is_tokens and torch.is_grad_enabled() and not tensor.requires_grad:  # As those of a network's first block.
         tensor = tensor.detach().requires_grad_()
-    torch._dynamo.maybe_mark_dynamic(tensor, [axis for axis in range(tensor.ndim - 1) if tensor.shape[axis] > 1])
+    axes = range(tensor.ndim if tensor.dtype == torch.bool else tensor.ndim - 1)  # A mask ends with the tokens.
+    torch._dynamo.maybe_mark_dynamic(tensor, [axis for axis in axes if tensor.shape[axis] > 1])
     return tensor
 
 
