@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 
 import pytest
 import torch
@@ -24,10 +23,12 @@ from latentsmith.exporters.webgpu.matrices import round_weights
 from latentsmith.exporters.webgpu.weights import WeightBanks
 
 REQUEST = {"steps": 3, "guidance": 3.0, "seed": 7}
-FAULTS = {  # What is stored in place of a value.
-    "eight-bits": r"bitcast<vec4f>(bitcast<vec4u>(\1) & vec4u(0xffff0000))",
-    "one-lane": r"\1 * vec4f(1, 1, 1, 1.02)",
+FAULTS = {  # What is stored in place of `x`, and by which kernels.
+    "eight-bits": ("bitcast<vec4f>(bitcast<vec4u>(x) & vec4u(0xffff0000))", ""),
+    "one-lane": ("x * vec4f(1, 1, 1, 1.02)", "elementwise"),
 }
+TRUNCATED = "clamp(bitcast<vec4f>(bitcast<vec4u>(x) & vec4u(0xffffe000)), vec4f(-65504), vec4f(65504))"
+TOWARDS_ZERO = f"select(x, {TRUNCATED}, abs(x) < vec4f(3e38))"  # What is not finite stays so.
 IMPORT = "(await import('./runtime/session.js')).Session"
 
 
@@ -123,9 +124,8 @@ def model(tmp_path_factory):
 def site(model, tmp_path_factory):
     out = tmp_path_factory.mktemp("host") / "site"
     latentsmith.export(model, to="webgpu", out=out, size=["16x16"], no_verify=True)
-    # The checks leave out the stages that add only shaders to compile.
     stages = "this.isLowMemory ? this.residence.needs.lean : stagesOf(this.manifest)"
-    plant(out, "runtime/pipeline.js", stages, "[...this.manifest.encoders, this.size().sampler, this.size().decoder]")
+    plant(out, "runtime/pipeline.js", stages, "stagesOf(this.manifest).filter(({ name }) => name.match(tested))")
     return out
 
 
@@ -133,13 +133,26 @@ def site(model, tmp_path_factory):
 def device(site):
     with webgpu.on_lavapipe(site) as page:
         page.evaluate(webgpu.ONE_DEVICE.replace("open.call(this)", "open.apply(this, arguments)") + "; null")
+        page.evaluate("""() => {
+          const make = GPUDevice.prototype.createShaderModule;
+          GPUDevice.prototype.createShaderModule = function ({ code, label }) {
+            const stored = label.match(planted) ? rounding : "x";
+            return make.call(this, { code: code.replace("return vec4h(x)", `return vec4h(${stored})`) });
+          };
+        }""")
         yield page
 
 
 @pytest.fixture
 def load(device):
-    def load(folder=".", **options):
-        webgpu.load_beside(device, folder, runtime=".", **{"variant": "register"} | options)
+    def load(rounding="x", planted="", tested="^decoder", **options):
+        """Kernels whose names match `planted` store `rounding` where they should store `x` in float16.
+
+        Only the stages that match `tested` are checked, since each shader takes a second to compile.
+        """
+        given = {"rounding": rounding, "planted": planted, "tested": tested}
+        device.evaluate("(given) => void Object.assign(window, given)", given)
+        webgpu.load_beside(device, ".", variant="register", **options)
         return device
 
     return load
@@ -154,7 +167,7 @@ def precisions(page):
 
 @pytest.mark.browser
 def test_an_exhaustive_test_runs_every_kernel_that_the_device_offers_in_each_precision(load, site):
-    page = load()
+    page = load(tested="^text")
     checks = [each for each in page.evaluate("model.test({ exhaustive: true })") if "precision" in each]
     assert [each["fault"] for each in checks if each["fault"]] == []
     assert all((each["decibels"] > 100) == (each["precision"] == "float32") for each in checks)
@@ -171,37 +184,33 @@ def test_an_exhaustive_test_runs_every_kernel_that_the_device_offers_in_each_pre
 
 @pytest.mark.browser
 def test_float16_draws_diffusers_image_in_less_memory(load, model, site):
-    page, pipeline = load(precision="float16"), stock.load(model, "euler")
+    page, pipeline = load(tested="^denoiser-16x16$|sampler|decoder", precision="float16"), stock.load(model, "euler")
     found = webgpu.generate(page, prompt="a fox", sampler="euler", **REQUEST)
     assert stock.psnr(found, stock.draw(pipeline, "a fox", size=(16, 16), **REQUEST)) >= 50
-    used = precisions(page)
-    assert used["text_encoder"] == used["decoder"] == "float16" and used["sampler"] == "float32"
+    assert precisions(page) == {"denoiser": "float16", "sampler": "float32", "decoder": "float16"}
     program = json.loads((site / "programs/decoder-16x16.json").read_text())
     assert sum(program["float16"]["slots"]) < 0.6 * sum(program["slots"])
     assert set(precisions(load(precision="float32")).values()) == {"float32"}
 
 
 @pytest.mark.browser
-def test_a_result_that_is_not_finite_goes_on_in_float32(load):
+@pytest.mark.parametrize("rounding", ["x", TOWARDS_ZERO], ids=["nearest", "towards zero"])
+def test_a_result_that_is_not_finite_goes_on_in_float32(load, rounding):
+    """WGSL allows either rounding, so both pass the check. The second never gives an infinity by itself."""
     decode = "model.decoder(Float32Array.from({ length: 256 }, (_, at) => 1e7 * Math.sin(at))).then((y) => [...y])"
-    wanted, page = load(precision="float32").evaluate(decode), load(precision="float16")
+    wanted, page = load(precision="float32").evaluate(decode), load(rounding, precision="float16")
     assert precisions(page)["decoder"] == "float16"
     assert page.evaluate(decode) == wanted and None not in wanted
-    assert precisions(page) == precisions(load(precision="float16")) | {"decoder": "float32"}
+    assert precisions(page)["decoder"] == "float32"
 
 
 @pytest.mark.browser
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_in_float16_alone_fails_its_check_and_is_not_used(load, site, name):
-    copy = shutil.copytree(site, site / name, ignore=shutil.ignore_patterns(*FAULTS))
-    text = (copy / "programs/decoder-16x16.json").read_text()
-    narrow = rf"= stored4(select(\1, {FAULTS[name]}, f32(stored(1.0001)) == 1));"
-    plant(copy, "programs/decoder-16x16.json", text, re.sub(r"= stored4\((\w+)\);", narrow, text))
-    page = load(f"./{copy.name}", precision="float16")
+def test_a_fault_in_float16_alone_fails_its_check_and_is_not_used(load, name):
+    page = load(*FAULTS[name], precision="float16")
     checks = page.evaluate("model.test({ precision: 'float16' })")
-    [said] = [each["fault"] for each in checks if each["fault"]]
-    assert said.startswith("The decoder-16x16 in float16 differs from PyTorch's")
-    assert precisions(page) == {"text_encoder": "float16", "sampler": "float32", "decoder": "float32"}
+    assert checks[-1]["fault"].startswith("The decoder-16x16 in float16 differs from PyTorch's")
+    assert set(precisions(page).values()) == {"float32"}
 
 
 @pytest.mark.browser

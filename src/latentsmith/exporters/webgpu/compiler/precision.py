@@ -14,7 +14,7 @@ from latentsmith.exporters.webgpu.compiler.ir import Graph, Node
 from latentsmith.exporters.webgpu.compiler.tasks import Access, Buffer, Routine
 
 GREATEST = torch.finfo(torch.float16).max / 8  # The headroom is for other prompts, seeds and times.
-LEAST = 2**-8  # Of a root mean square. A GPU may flush what is under 2^-14 to zero, which then costs under -65 dB.
+LEAST = 2**-8  # Of a root mean square. A GPU may flush what is under 2^-14 to zero, which then leaves about 60 dB.
 KEPT_DECIBELS = 50  # A stage that float16 leaves with less stays in float32.
 
 

@@ -2,7 +2,8 @@
 
 A shader is this text joined to some files of site/kernels. It declares the bindings, and defines `fetch` and `finish`
 from the task's prologue and epilogue. Shapes stay out of it, so that tasks of many shapes share one shader.
-A buffer that may hold float16 has the type `stored` or `stored4`. runtime/precision.js puts a real type in its place.
+A buffer that may hold float16 has the type `stored` or `stored4`, and is written through `to_stored`.
+runtime/precision.js puts real names in their places.
 """
 
 import re
@@ -37,11 +38,11 @@ def shader(task: Task, kernel: Kernel, narrow: Collection[Buffer] = ()) -> Shade
     def typed(buffer: Buffer, element: str) -> str:
         return STORED[element] if buffer in narrow else element
 
-    loads, written = task.loads, typed(task.output.buffer, _element(task.output))
+    loads, output = task.loads, task.output
     bindings = [("read", each.name, typed(each.buffer, each.element)) for each in kernel.operands]
     lines = [f"alias {name.capitalize()} = {element};" for _, name, element in bindings]
     bindings += [("read", f"input{slot}", typed(each.buffer, _element(each))) for slot, each in enumerate(loads)]
-    bindings += [("read_write", "output", written)]
+    bindings += [("read_write", "output", typed(output.buffer, _element(output)))]
     lines += [f"const {name} = {value}u;" for name, value in {**kernel.constants, "ACCESSES": len(loads) + 1}.items()]
     lines += [
         f"@group(0) @binding({number}) var<storage, {mode}> {name}: array<{element}>;"
@@ -51,7 +52,12 @@ def shader(task: Task, kernel: Kernel, narrow: Collection[Buffer] = ()) -> Shade
         body, value = _statements(task.prologue, loads)
         lines += ["fn fetch(index: u32) -> vec4f {", *body, f"  return {value};", "}"]
     body, value = _statements(task.epilogue, loads)
-    lines += ["fn finish(index: u32, result: vec4f) {", *body, *_store(task.output, len(loads), value, written), "}"]
+    lines += [
+        "fn finish(index: u32, result: vec4f) {",
+        *body,
+        *_store(output, len(loads), value, output.buffer in narrow),
+        "}",
+    ]
     kind = " ".join([*kernel.libraries, *map(str, kernel.constants.values())])
     return Shader(kind, "\n".join(lines), ("common", "functions", *kernel.libraries), tuple(kernel.variants))
 
@@ -97,12 +103,12 @@ def _load(access: Access, slot: int) -> str:
     return f"vec4f({', '.join(f'f32(input{slot}[{_address(access, slot, lane)}])' for lane in lanes)})"
 
 
-def _store(access: Access, slot: int, value: str, element: str) -> list[str]:
+def _store(access: Access, slot: int, value: str, is_narrow: bool) -> list[str]:
+    rounded = f"  let rounded = {'to_stored' if is_narrow else 'vec4f'}({value});"
     if access.form == "vector":
-        return [f"  output[{_address(access, slot)} / 4] = {element}({value});"]
-    return [
-        f"  if index + {lane} < extent({slot}) "
-        f"{{ output[{_address(access, slot, lane)}] = {element}({value}[{lane}]); }}"
+        return [rounded, f"  output[{_address(access, slot)} / 4] = rounded;"]
+    return [rounded] + [
+        f"  if index + {lane} < extent({slot}) {{ output[{_address(access, slot, lane)}] = rounded[{lane}]; }}"
         for lane in range(4)
     ]
 

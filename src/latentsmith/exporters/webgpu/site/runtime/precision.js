@@ -21,7 +21,14 @@ export const FLOAT32_DECIBELS = 60;
 // Three bits, which is what bfloat16 would lose. WGSL lets a GPU round towards zero, and that costs 9 to 13 dB.
 const FLOAT16_ALLOWANCE = 18;
 const FLOAT16_DECIBELS = 50;
-const TYPES = { float32: { stored: "f32", stored4: "vec4f" }, float16: { stored: "f16", stored4: "vec4h" } };
+/** @type {Record<Precision, Record<string, string>>} */
+const NAMES = {
+  float32: { stored: "f32", stored4: "vec4f", to_stored: "vec4f" },
+  float16: { stored: "f16", stored4: "vec4h", to_stored: "to_float16" },
+};
+// A GPU that rounds towards zero gives the greatest number for one that is too large. Doubling that shows the overflow.
+const FLOAT16 = `enable f16;
+fn to_float16(x: vec4f) -> vec4h { return vec4h(x) * select(vec4h(1), vec4h(2), abs(x) > vec4f(65504)); }`;
 const TIE = 1.05; // Within the noise of a timing, float16 wins for its memory.
 const TIMED_KINDS = 2;
 
@@ -29,7 +36,7 @@ const TIMED_KINDS = 2;
 const typed = { float32: new WeakMap(), float16: new WeakMap() };
 
 /**
- * The program with real types in place of `stored` and `stored4`.
+ * The program with real types in place of those that compiler/wgsl.py leaves open.
  * @param {Program} program
  * @param {Precision} precision
  * @returns {Program}
@@ -38,10 +45,10 @@ export function inPrecision(program, precision) {
   const known = typed[precision].get(program);
   if (known) return known;
   const shaders = program.shaders.map((shader) => {
-    const code = shader.code.replace(/\bstored4?\b/g, (type) => TYPES[precision][/** @type {"stored"} */ (type)]);
+    const code = shader.code.replace(/\b(to_)?stored4?\b/g, (name) => NAMES[precision][name]);
     if (precision === "float32" || code === shader.code) return { ...shader, code };
     const kind = /^alias \w+ = stored/m.test(shader.code) ? `${shader.kind} in float16` : shader.kind;
-    return { ...shader, kind, code: `enable f16;\n${code}` };
+    return { ...shader, kind, code: `${FLOAT16}\n${code}` };
   });
   const made = { ...program, shaders, slots: (precision === "float16" && program.float16?.slots) || program.slots };
   typed[precision].set(program, made);
