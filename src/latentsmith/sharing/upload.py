@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
@@ -105,7 +104,8 @@ class Repo:
         if not files and not deleted:
             return
         check_stop()
-        operations = [*starmap(hub.CommitOperationAdd, files.items()), *map(hub.CommitOperationDelete, deleted)]
+        operations: list[hub.CommitOperation] = [hub.CommitOperationAdd(name, path) for name, path in files.items()]
+        operations += map(hub.CommitOperationDelete, deleted)
         is_long = sum(path.stat().st_size for path in files.values()) > NOTED_BYTES  # Then the client shows progress.
         with nullcontext() if is_long else disable_progress_bars(), stage("Uploading"), _explained(self.url):
             self.head = self._api.create_commit(

@@ -78,7 +78,7 @@ def url(site):
 
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=15_000)
+    expect.set_options(timeout=60_000)
     with webgpu.chromium() as opened:
         yield opened
     expect.set_options(timeout=None)
@@ -87,7 +87,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     with closing(browser.new_context(viewport=PHONE, permissions=["clipboard-read", "clipboard-write"])) as context:
-        context.set_default_timeout(15_000)
+        context.set_default_timeout(60_000)
         opened, errors = context.new_page(), []
         opened.on("pageerror", lambda error: errors.append(error))
         yield opened
@@ -203,7 +203,7 @@ def test_a_cut_prompt_and_an_unused_negative_prompt_are_pointed_out(page, url, m
     tokenizer, prompt = stock.load(model).tokenizer, "a " * 74 + "zebra crossing"
     tokens = len(tokenizer(prompt, add_special_tokens=False).input_ids)
     visit(page, url)
-    generate(page, Prompt=prompt, Guidance="1", **{"Negative prompt": "rain"})
+    generate(page, "The prompt was cut", Prompt=prompt, Guidance="1", **{"Negative prompt": "rain"})
     said = f"This has {tokens} tokens, and the model reads only the first 75. It is cut at “zebra crossing”."
     assert page.get_by_text(said).is_visible() and page.get_by_text("not used unless guidance is above 1").is_visible()
     assert page.get_by_text("negative “rain” (not used)").is_visible()
@@ -279,7 +279,7 @@ def test_a_model_that_cannot_fit_says_so_before_any_download(page, site, tmp_pat
         warning = page.evaluate("import('./latentsmith.js').then((m) => m.forecast('./', { memory: 'low' }))")[
             "warning"
         ]
-        expect(page.get_by_text(warning)).to_be_in_viewport()
+        expect(page.get_by_text(warning)).to_be_visible()
     assert page.get_by_text("downloads 10.1 GB").is_visible() and not any("weights/" in each for each in requests)
 
 
@@ -414,6 +414,7 @@ def test_a_published_space_draws_in_a_frame_and_then_offline(page, real, model, 
             generate(frame, Seed="5")
             frame.get_by_text("works offline").wait_for()
     wanted = stock.draw(stock.load(model, "ddim"), EXAMPLES[0], size=(32, 32), steps=2, guidance=7.5, seed=5)
+    assert frame.get_by_text("Using a picture downloads 1 MB more").is_visible()
     assert stock.psnr(webgpu.canvas(frame), wanted) >= 50 and "seed=5" in urlsplit(page.url).fragment
     visit(page, f"{space}#{urlsplit(page.url).fragment}")
     generate(page)

@@ -54,6 +54,8 @@ export interface ForecastOptions extends Pick<LoadOptions, "signal" | "weightsUr
 export interface Forecast {
   /** What is still to be downloaded. At 0 the model loads offline. */
   download: number;
+  /** What the first starting or reference image would download besides. */
+  pictureDownload: number;
   /** What the model takes in cache storage. */
   storage: number;
   /** Whether there is cache storage, with room for the download. */

@@ -122,7 +122,8 @@ async function generate(settings, signal) {
   const took = duration(performance.now() - began);
   const [[png], ...pictures] = await Promise.all([[image], ...given].map((each) => Promise.all(each.map(toPng))));
   await history.add({ time: Date.now(), png, settings, start: pictures[0], references: pictures[1] });
-  generating.say(`Done in ${took}, with seed ${settings.seed}.`);
+  const { tokens, limit } = ready.countTokens(settings.prompt ?? ""); // On a phone, the prompt's note is off screen.
+  generating.say(`Done in ${took}, with seed ${settings.seed}.${tokens > limit ? " The prompt was cut." : ""}`);
 }
 
 form.addEventListener("submit", (event) => {

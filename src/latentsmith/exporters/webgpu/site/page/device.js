@@ -46,7 +46,7 @@ export async function testDevice(model, signal) {
     speed?.text.trim() ?? "A step could not be timed.",
     verdict,
     ...checks.map((check) => cellsOf(check).join(" | ")),
-    ...chosen.map(({ kind, kernel, gflops }) => `${kind}: ${kernel}, ${rounded(gflops)} GFLOPS`),
+    ...chosen.map(({ kind, kernel, gflops }) => `${kernel} won for ${kind}, at ${rounded(gflops)} GFLOPS`),
     ...passedOver.map(({ kind, kernel, reason }) => `${kernel} was passed over for ${kind}: ${reason}`),
     `Low-memory mode: ${model.isLowMemory ? "yes" : "no"}`,
     navigator.userAgent,

@@ -16,29 +16,23 @@ let turn = 0;
  */
 export async function showOutlook(adapter, isLoaded) {
   const own = ++turn;
-  const options = { size: fields.size.value, memory: loadOptions().memory };
-  const { download, storage, canKeep, memory, isLowMemory, warning } = await forecast(FOLDER, options);
+  const ahead = await forecast(FOLDER, { size: fields.size.value, memory: loadOptions().memory });
+  const { download, pictureDownload, storage, memory } = ahead;
   if (own !== turn) return;
-  const emulated = "This browser only emulates a GPU, so it will be very slow.";
-  write("warning", warning, adapter.isEmulated && emulated);
-  const needs = `It needs about ${inWords(memory)} of memory${isLowMemory ? ", in a slower low-memory mode" : ""}.`;
+  write("warning", ahead.warning, adapter.isEmulated && "This browser only emulates a GPU, so it will be very slow.");
   button("forget").hidden = download >= storage;
+  const pictures = pictureDownload > 0 && `Using a picture downloads ${inWords(pictureDownload)} more.`;
+  const needs = `It needs about ${inWords(memory)} of memory${ahead.isLowMemory ? ", in a slower mode" : ""}.`;
+  const tell = (/** @type {string} */ text) => own === turn && write("outlook", text, needs, pictures);
   if (download && isLoaded) {
-    write("outlook", `This browser could not keep it all, so the next visit downloads ${inWords(download)}.`, needs);
+    tell(`This browser could not keep it all, so the next visit downloads ${inWords(download)}.`);
   } else if (download) {
     const amount = download < storage ? `the last ${inWords(download)} of ${inWords(storage)}` : inWords(download);
-    write(
-      "outlook",
-      `The first image downloads ${amount}, which this browser ${canKeep ? "keeps" : "cannot keep"}.`,
-      needs,
-    );
+    tell(`The first image downloads ${amount}, which this browser ${ahead.canKeep ? "keeps" : "cannot keep"}.`);
   } else if (await isCopy()) {
-    write("outlook", "The site cannot be reached, so this is the copy that your browser kept.", needs);
+    tell("The site cannot be reached, so this is the copy that your browser kept.");
   } else {
-    write("outlook", "The model is kept in this browser.", needs);
-    keepPage().then((opensOffline) => {
-      if (opensOffline && own === turn)
-        write("outlook", "The model is kept in this browser, and works offline.", needs);
-    });
+    tell("The model is kept in this browser.");
+    keepPage().then((opensOffline) => opensOffline && tell("The model is kept in this browser, and works offline."));
   }
 }

@@ -3,12 +3,13 @@
 /** @import * as Api from "../latentsmith.js" */
 
 import { budgetOf, deviceBudget, Needs, usualStages } from "./budget.js";
-import { findCache, Parts } from "./download.js";
+import { bytesOf, findCache, Parts } from "./download.js";
 import { noStorage } from "./errors.js";
 import { readCode, surveyStorage } from "./inventory.js";
 import { folderUrl, nameOf, partsOf, readManifest } from "./manifest.js";
 import { inWords } from "./numbers.js";
 import { findSize } from "./pipeline.js";
+import { weightParts } from "./weights.js";
 
 const TOLERANCE = 1.25; // A device's budget leaves this much room below the point at which a page is ended.
 
@@ -27,6 +28,8 @@ export async function forecast(url = "./", options = {}) {
     parts,
     await parts.otherBytes(partsOf(manifest)),
   );
+  const lazy = Object.fromEntries(Object.entries(manifest.networks).filter(([, network]) => network.lazy));
+  const pictureDownload = bytesOf(await parts.missing(weightParts(lazy)));
 
   const needs = new Needs(manifest, programs);
   const isLowMemory = needs.whole(!shortage) > budget;
@@ -47,6 +50,7 @@ export async function forecast(url = "./", options = {}) {
   const warning = faults.join(" ") || excess;
   return {
     download: download + unkept,
+    pictureDownload,
     storage,
     canKeep: !shortage,
     memory,
