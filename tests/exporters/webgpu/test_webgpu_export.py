@@ -50,14 +50,18 @@ def copy(site, tmp_path, monkeypatch):
 
 def test_the_folder_records_its_check_and_names_no_path(site, model):
     verdict = json.loads((site / "verification.json").read_text())
-    stages = [f"{stage}-{size}" for size in SIZES for stage in ("denoiser", "sampler", "decoder", "image_encoder")]
+    kinds = ("denoiser-{}", "denoiser-{}-pair", "sampler-{}", "decoder-{}", "image_encoder-{}")
+    stages = [kind.format(size) for size in SIZES for kind in kinds]
     names = ["tokenizer of text_encoder", "noise", "text_encoder", *stages]
     assert [each["name"] for each in verdict["stages"] if each["variant"] in (None, "register")] == names
     assert {"workgroup", "subgroups"} <= {each["variant"] for each in verdict["stages"]}
     assert verdict["verified"] and min(stage["decibels"] or 999 for stage in verdict["stages"]) > 100
     texts = [path.read_bytes() for path in site.rglob("*.*") if path.suffix != ".bin"]
     assert not any(str(model.parent).encode() in text for text in texts)
-    assert sum(len(gzip.compress(text)) for text in texts) < 100_000
+
+
+def test_all_but_the_weights_is_a_small_download(site):
+    assert sum(len(gzip.compress(path.read_bytes())) for path in site.rglob("*.*") if path.suffix != ".bin") < 100_000
 
 
 @pytest.mark.parametrize("full", [False, True])

@@ -13,7 +13,7 @@ import latentsmith
 from latentsmith.compute.devices import Placement
 from latentsmith.encoders.base import TextEncoder
 from latentsmith.exporters.common.capture import compute_in_float32, denoiser_stage, text_stage
-from latentsmith.exporters.webgpu import calibration, quantization
+from latentsmith.exporters.webgpu import calibration, networks, quantization
 from latentsmith.exporters.webgpu.calibration import TextCalibration, relative_errors
 from latentsmith.exporters.webgpu.fitting import fit
 from latentsmith.exporters.webgpu.layers import blame, rounded_as, watching
@@ -165,6 +165,7 @@ def test_a_network_has_the_bits_that_it_is_given_and_the_summary_counts_what_mor
         return latentsmith.export(model, to="webgpu", out=tmp_path / name, size=16, no_verify=True, **bits)
 
     monkeypatch.setattr(quantization, "GOAL_DECIBELS", 60)
+    monkeypatch.setattr(networks, "FLOAT32_PARAMETERS", 0)  # Held in float16, as a large model is.
     chosen, again = export("chosen", bits=4), export("again", bits=4)
     given = export("given", text_encoder_bits=4, denoiser_bits=4)
     assert webgpu.manifest(tmp_path / "chosen") == webgpu.manifest(tmp_path / "again")

@@ -20,16 +20,16 @@ from latentsmith.exporters.webgpu.prompts import Prompts
 from latentsmith.families.base import Denoiser, Family
 
 GOAL_DECIBELS = 30  # Layers get more bits until their network keeps this much, or has spent its share.
-BLAMED_ROWS = 2  # Of the fitting inputs. A backward pass holds all their activations.
+BLAMED_SHARE = 1 / 8  # Of the fitting inputs. A backward pass holds all their activations.
 
 
 class Role(NamedTuple):
     flag: str
     share: float  # Of the whole model's bytes, that one network may add. An encoder is not what limits a phone.
-    too_little: float  # In decibels. See "Quantized weights" in docs/figures.md.
+    too_little: float  # In decibels. Just below it, the starter's images fall under 30 dB of PSNR, and begin to blur.
 
 
-TEXT, DENOISER = Role("--text-encoder-bits", 0.2, 10), Role("--denoiser-bits", 0.1, 15)
+TEXT, DENOISER = Role("--text-encoder-bits", 0.2, 10), Role("--denoiser-bits", 0.1, 17)
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,7 @@ class Quantizer:
         for name, (role, bits, decibels, *_) in lost.items():
             jobs.note(
                 f"This export has lost too much: its {name} keeps {decibels:.1f} dB, and under {role.too_little} dB "
-                f"images are likely to be visibly worse, or not to follow the prompt. Try {role.flag} {2 * bits}."
+                f"images begin to blur, or to stray from their prompt. Try {role.flag} {2 * bits}."
             )
         return {
             "quantized_db": {name: each.decibels for name, each in self.outcomes.items()},
@@ -175,8 +175,9 @@ def _fit_layers(name: str, moments: Mapping[Layer, Moments], bits: int) -> dict[
 
 def _blame(calibration: Calibration, fitting: Batch, layers: Mapping[Layer, Quantized]) -> dict[Layer, float]:
     """On the middle of the fitting inputs, which for a denoiser are at middling noise."""
-    stage, start = calibration.stage, (len(next(iter(fitting.outputs.values()))) - BLAMED_ROWS) // 2
-    batch = fitting.at(slice(start, start + BLAMED_ROWS))
+    stage, total = calibration.stage, len(next(iter(fitting.outputs.values())))
+    count = max(int(total * BLAMED_SHARE), 1)
+    batch = fitting.at(slice((total - count) // 2, (total + count) // 2))
     inputs = {name: each.to(stage.device) for name, each in batch.inputs.items()}
     return blame(layers, lambda: calibration.errors(batch, stage.call(stage.module, inputs)), stage.device)
 
