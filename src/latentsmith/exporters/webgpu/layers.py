@@ -77,7 +77,7 @@ def blame(
     def traced(layer: Layer, x: torch.Tensor) -> torch.Tensor:
         """The weight is widened again on the way back, or else the whole network would be held in float32."""
         y: torch.Tensor = checkpoint(_exactly, layer, x, use_reentrant=False, preserve_rng_state=False) + anchor
-        y.register_hook(partial(record, layer, x.detach()))  # type: ignore[no-untyped-call]
+        y.register_hook(partial(record, layer, x.detach()))
         return y
 
     generator = torch.Generator().manual_seed(0)
