@@ -215,16 +215,19 @@ def test_a_fault_in_float16_alone_fails_its_check_and_is_not_used(load, name):
 
 @pytest.mark.browser
 @pytest.mark.parametrize(("milliseconds", "chosen"), [(9, "float16"), (12, "float32")])
-def test_float16_is_not_used_where_it_is_slower(load, milliseconds, chosen):
-    script = f"""async () => {{
+def test_float16_is_not_used_where_it_is_slower_and_that_is_remembered(load, device, milliseconds, chosen):
+    script = f"""async (milliseconds) => {{
       const {{ prototype }} = {IMPORT};
       const {{ time }} = prototype;
       prototype.time = async function () {{
-        return this.program.shaders.some(({{ code }}) => code.includes("enable f16;")) ? {milliseconds} : 10;
+        return this.program.shaders.some(({{ code }}) => code.includes("enable f16;")) ? milliseconds : 10;
       }};
       return (await model.test().finally(() => (prototype.time = time))).at(-1).precision;
     }}"""
-    assert load().evaluate(script) == chosen
+    device.evaluate("void (window.localStorage = { getItem(k) { return this[k] }, setItem(k, v) { this[k] = v } })")
+    visits = [load().evaluate(script, each) for each in (milliseconds, 21 - milliseconds)]
+    device.evaluate("delete window.localStorage")
+    assert visits == [chosen, chosen]
 
 
 @pytest.mark.browser

@@ -95,6 +95,7 @@ class Kernel:
     settings: Mapping[str, float] = field(default_factory=dict)
     constants: Mapping[str, int] = field(default_factory=dict)
     cost: int = 0  # In floating-point operations.
+    shapes: str = ""  # The class of shape that these variants are for, in words.
 
 
 @dataclass(frozen=True, eq=False)

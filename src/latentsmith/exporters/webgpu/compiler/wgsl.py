@@ -58,7 +58,7 @@ def shader(task: Task, kernel: Kernel, narrow: Collection[Buffer] = ()) -> Shade
         *_store(output, len(loads), value, output.buffer in narrow),
         "}",
     ]
-    kind = " ".join([*kernel.libraries, *map(str, kernel.constants.values())])
+    kind = " ".join([*kernel.libraries, *map(str, kernel.constants.values()), kernel.shapes]).strip()
     return Shader(kind, "\n".join(lines), ("common", "functions", *kernel.libraries), tuple(kernel.variants))
 
 
