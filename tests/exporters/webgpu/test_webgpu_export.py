@@ -75,7 +75,7 @@ def test_planted_faults_fail_verify(cli, copy):
     plant(copy, "kernels/attention-workgroup.wgsl", "total * kept", "total")
     plant(copy, "runtime/noise.js", "Math.cos", "Math.sin")
     plant(copy, "runtime/normalizers.js", "toLowerCase", "toString")
-    plant(copy, "runtime/pipeline.js", "stagesOf(manifest)", "manifest.encoders")  # One stage is enough to compile.
+    plant(copy, "runtime/pipeline.js", "stagesOf(this.manifest)", "this.manifest.encoders")  # One stage is enough.
     done = cli("verify", copy, "--json")
     failed = {(stage["name"], stage["variant"]) for stage in done.json["stages"] if stage["fault"]}
     assert {name for name, variant in failed if variant in (None, "register")} == {"tokenizer of text_encoder", "noise"}

@@ -64,7 +64,7 @@ class WebGPUTarget(Target[WebGPUSettings]):
                 "references": references.most,
                 "bytes": size_on_disk(scratch),
             }
-        if not quantizer.outcomes:
+        if "denoiser" not in quantizer.outcomes:
             summary |= report_survival(source, torch.float16, "Raise the LoRA's strength, or train it for longer.")
         return summary | quantizer.report() | verdict.model_dump()
 
