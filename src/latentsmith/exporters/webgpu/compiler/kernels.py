@@ -48,6 +48,7 @@ def product(op: ir.Product, source: View, shape: Shape, parts: int = 1) -> Kerne
         operands=(Operand("source", source.buffer, source.offset), Operand("weights", weights, element="vec4u")),
         settings=settings,
         cost=2 * rows * outputs * matrix.depth,
+        shapes=f"from {classes[-1]} rows" if len(classes) > 1 else "thin",
     )
 
 

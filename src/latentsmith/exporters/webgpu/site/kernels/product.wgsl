@@ -8,7 +8,7 @@
 //   block(step, column, range) -> mat4x4f     four outputs' weights for each of four inputs
 // So `block * inputs` holds a vector of outputs for each row.
 //
-// A small product's depth is cut into parts, each with workgroups and output rows of its own. partial-sums.wgsl adds them.
+// A small product's depth is cut into parts, each with its own workgroups and output. partial-sums.wgsl adds them.
 
 // Depths, columns, strides and starts count vectors of four.
 struct Settings {
