@@ -77,5 +77,6 @@ if (globalThis.process) {
   }
   Object.assign(globalThis, globals, { ImageData, caches: await cachesIn(options.profile) });
   Object.defineProperty(globalThis, "navigator", { value: { gpu: create([]), userAgent: "Node" } });
-  console.log(`\n${JSON.stringify(await measure(options))}`);
+  const result = await measure(options);
+  console.log(`\n${JSON.stringify({ ...result, resident: 1024 * process.resourceUsage().maxRSS })}`);
 }

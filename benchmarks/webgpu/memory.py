@@ -12,7 +12,6 @@ import json
 import subprocess
 import tempfile
 import threading
-from collections import Counter
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
@@ -24,27 +23,27 @@ from latentsmith.exporters.webgpu.browser import BLANK_PAGE, FLAGS, find_browser
 from latentsmith.exporters.webgpu.server import serving
 
 SCRIPT = Path(__file__).with_suffix(".js")
-PAGE_PROCESSES = ("--type=renderer", "--type=gpu-process", str(SCRIPT))
+PAGE_PROCESSES = ("--type=renderer", "--type=gpu-process")
 
 
 @contextmanager
-def resident_peaks():
-    """Of the processes that hold the page and its GPU, and of all the host's. Memory that they share counts once."""
-    peaks, ended = Counter(), threading.Event()
+def sampling():
+    """Yields a list that gathers what Chromium's renderers and GPU process hold. What they share counts once."""
+    samples, ended = [], threading.Event()
+
+    def held(child):
+        with suppress(psutil.Error):
+            if any(each in " ".join(child.cmdline()) for each in PAGE_PROCESSES):
+                usage = child.memory_full_info()
+                return getattr(usage, "pss", usage.rss)
+        return 0
 
     def watch():
-        while not ended.wait(0.1):
-            now = Counter()
-            for child in psutil.Process().children(recursive=True):
-                with suppress(psutil.Error):
-                    command, usage = " ".join(child.cmdline()), child.memory_full_info()
-                    held = 0 if "run-driver" in command else getattr(usage, "pss", usage.rss)
-                    now.update(all=held, page=held * any(each in command for each in PAGE_PROCESSES))
-            for name, held in now.items():
-                peaks[name] = max(peaks[name], held)
+        while not ended.wait(0.25):
+            samples.append(sum(map(held, psutil.Process().children(recursive=True))))
 
     threading.Thread(target=watch, daemon=True).start()
-    yield peaks
+    yield samples
     ended.set()
 
 
@@ -64,7 +63,7 @@ def in_node(site, options):
 def in_chromium(_, options):
     """With a profile, since a private window keeps its cache storage in memory."""
     url = options["site"]
-    with sync_playwright() as playwright:
+    with sync_playwright() as playwright, sampling() as samples:
         launch = playwright.chromium.launch_persistent_context
         with closing(launch(options["profile"], executable_path=find_browser(playwright), args=FLAGS)) as context:
             page = context.pages[0]
@@ -73,7 +72,8 @@ def in_chromium(_, options):
             page.goto(url)
             page.evaluate(f"import('./{SCRIPT.name}').then((found) => {{ window.measure = found.measure; }})")
             page.unroute_all()
-            return page.evaluate("(options) => measure(options)", options | {"module": f"{url}latentsmith.js"})
+            got = page.evaluate("(options) => measure(options)", options | {"module": f"{url}latentsmith.js"})
+    return got | {"resident": max(samples)}
 
 
 HOSTS = {"node": in_node, "chromium": in_chromium}
@@ -87,7 +87,7 @@ def main():
     parser.add_argument("--idle", action="store_true")
     parser.add_argument("--image", type=Path, help="where to save the image")
     given = parser.parse_args()
-    with serving(given.site) as url, tempfile.TemporaryDirectory() as profile, resident_peaks() as peaks:
+    with serving(given.site) as url, tempfile.TemporaryDirectory() as profile:
         options = {"site": url, "profile": profile, "memory": given.memory, "idle": given.idle}
         got = HOSTS[given.host](given.site, options)
     if given.image:
@@ -96,8 +96,7 @@ def main():
     figures = {
         "Forecast": got["foreseen"]["memory"],
         "GPU buffers": got["peak"],
-        "Resident, the page and its GPU": peaks["page"],
-        "Resident, the whole host": peaks["all"],
+        "Resident, the page and its GPU": got["resident"],
         "Read again for each pass of the denoiser": got["perPass"],
     }
     print(*(f"{name}: {amount / 1e9:.2f} GB" for name, amount in figures.items() if amount is not None), sep="\n")

@@ -260,7 +260,7 @@ def test_the_forecast_follows_the_device(page, large, navigator, budget):
     assert usual["canKeep"] and not unkept["canKeep"]
     assert [each["fits"] for each in (wide, high, unkept)] == [not budget] * 3
     if budget:
-        assert 0.8 * budget < usual["memory"] <= budget
+        assert 0.6 * budget < usual["memory"] <= budget
         assert wide["warning"].startswith("At 32x16 this model needs about 2.") and "storage" in unkept["warning"]
     assert not downloads() and page.evaluate("caches.keys()") == []
 

@@ -13,6 +13,7 @@ const LOW_BYTES = 1.2e9; // WebKit ends a page on an iPhone at about 1.5 GB, wit
 const SHARE_OF_DEVICE = 0.3;
 const SMALL_GIBIBYTES = 4; // Of a computer's memory.
 const PAGE_BYTES = 450e6; // The browser's share and the parts in flight, 0.4 GB in Chromium, and some for shaders.
+const MARGIN_BYTES = 200e6; // For a driver that takes more than that. Filling it with weights would save only time.
 const TOKENIZER_GROWTH = 10; // From its JSON to its maps.
 const PIXEL_BYTES = 48; // An image's floats as they are read back, and its bytes on a canvas.
 
@@ -82,7 +83,8 @@ export class Needs {
    */
   streamed(stage, budget) {
     const fixed = this.page + this.#scratch(stage);
-    const placement = placeBanks(this.manifest.networks[stage.network], this.programs[stage.name], budget - fixed);
+    const room = budget - fixed - MARGIN_BYTES;
+    const placement = placeBanks(this.manifest.networks[stage.network], this.programs[stage.name], room);
     return { ...placement, peak: fixed + sum(placement.sizes) };
   }
 
