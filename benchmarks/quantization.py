@@ -89,29 +89,44 @@ def t5():
     return T5Encoder(network, transformers.AutoTokenizer.from_pretrained(T5), LENGTH)
 
 
+def inner_states(encoder, texts):
+    """The three layers that klein reads, of texts with no template. The first token is massive, so it is left out."""
+    tokens = encoder.tokenizer(list(texts), padding=True, return_tensors="pt")
+    hidden = KLEIN_PROMPT.combine(encoder.network(**tokens, output_hidden_states=True).hidden_states)
+    return hidden[:, 1:][tokens["attention_mask"][:, 1:].bool()]
+
+
+def signal_to_error(found, exact):
+    return -20 * np.log10(relative_error(found, exact))
+
+
 def encoders(options):
-    """Each cell is of the text's own tokens: as one tensor, and then by the export's measure, with the padding too."""
+    """A pair is of the last hidden states: the text's own tokens as one tensor, and then by the export's measure."""
     for name, build in ((SMOL, smol), (T5, t5)):
         stage = text_stage(name, encoder := build().requires_grad_(False))
         calibration, layers = TextCalibration(stage, FITTING, HELD_OUT), quantizable(encoder, 4)
         scoring = [TextCalibration(stage, (), texts, LENGTH) for texts in (PROMPTS, PROSE)]
         batches, four = [each.held_out() for each in scoring], plain(encoder, 4)
+        inner = {texts: inner_states(encoder, texts) for texts in (PROMPTS, PROSE) if name == SMOL}
         ways = {
             "Plain, 4 bits": four,
             **{f"gguf {kind}": {e: Peer(e.weight, kind) for e in layers} for kind in ("Q4_1", "Q5_0")},
             "Fitted, 4 bits": quantize(calibration, 4).layers,
             "Fitted, with a fifth more bytes": quantize(calibration, 4, size(four) // 5).layers,
-            "Plain, 8 bits": plain(encoder, 8),
+            **{f"Plain, {bits} bits": plain(encoder, bits) for bits in (6, 8)},
             "Fitted, 8 bits": quantize(calibration, 8).layers,
         }
-        print(f"\n{name}\n| Rounding | MB | Prompts, dB | Prose, dB |\n|---|---|---|---|")
+        heads = ["Rounding", "MB", "Prompts, dB", "Prose, dB"]
+        heads += ["Inner layers, prompts", "Inner layers, prose"] if inner else []
+        print(f"\n{name}\n| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
         for way, quantized in ways.items():
             cells = []
-            for each, batch in zip(scoring, batches, strict=True):
-                with rounded_as(quantized):
+            with rounded_as(quantized):
+                for each, batch in zip(scoring, batches, strict=True):
                     found = stage.run(batch.inputs)
-                whole = -20 * np.log10(relative_error(each.parts(batch.inputs, found)[0], each.parts(*batch)[0]))
-                cells.append(f"{whole:.1f}, {min(map(decibels, each.errors(batch, found))):.1f}")
+                    whole = signal_to_error(each.parts(batch.inputs, found)[0], each.parts(*batch)[0])
+                    cells.append(f"{whole:.1f}, {min(map(decibels, each.errors(batch, found))):.1f}")
+                cells += [f"{signal_to_error(inner_states(encoder, t), exact):.1f}" for t, exact in inner.items()]
             print(f"| {way} | {size(quantized) / 1e6:.1f} | {' | '.join(cells)} |", flush=True)
 
 

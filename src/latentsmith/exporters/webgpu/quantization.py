@@ -19,7 +19,7 @@ from latentsmith.exporters.webgpu.matrices import BITS, Matrix, Quantized, Round
 from latentsmith.exporters.webgpu.prompts import Prompts
 from latentsmith.families.base import Denoiser, Family
 
-GOAL_DECIBELS = 30  # Layers get more bits until their network keeps this much, or has spent its share.
+GOAL_DECIBELS = 30  # Layers get more bits until their network should keep this much, or has spent its share.
 BLAMED_SHARE = 1 / 8  # Of the fitting inputs. A backward pass holds all their activations.
 
 
