@@ -104,15 +104,16 @@ def pretend_to_be_a_mac(patch):
             state.loaded.append((Path(path).name, compute_units.name))
             self.program = read_package(Path(path))
 
-        def get_compiled_path(self):
-            return "compiled.mlmodelc"
-
         def predict(self, arrays):
             inputs = {name: torch.from_numpy(array) for name, array in arrays.items()}
             assert {n: (v.shape, v.dtype) for n, v in inputs.items()} == {
                 v.name: (v.shape, v.dtype) for v in self.program.inputs
             }
             return {n: v.numpy() * (state.fault != "results") for n, v in Evaluator(self.program)(inputs).items()}
+
+    class Package(Model):
+        def get_compiled_model_path(self):
+            return "compiled.mlmodelc"
 
     def plan(path, compute_units):
         """A constant, which has no cost, and three quarters of the work on the Neural Engine."""
@@ -133,8 +134,10 @@ def pretend_to_be_a_mac(patch):
     for module, name in ((runner, "has_core_ml"), (verification, "has_core_ml"), (resources, "is_recent_mac")):
         patch.setattr(module, name, lambda: True)
     patch.setattr(resources, "subprocess", SimpleNamespace(run=xcrun, CompletedProcess=subprocess.CompletedProcess))
-    for kind in ("CompiledMLModel", "MLModel"):
-        patch.setattr(coremltools().models, kind, Model)
+    for name, kind in (("CompiledMLModel", Model), ("MLModel", Package)):
+        methods = [each for each in dir(kind) if not each.startswith("_")]
+        assert all(hasattr(getattr(coremltools().models, name), each) for each in methods)
+        patch.setattr(coremltools().models, name, kind)
     patch.setattr(coremltools().models.compute_plan.MLComputePlan, "load_from_path", plan)
     return state
 

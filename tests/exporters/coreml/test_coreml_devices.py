@@ -7,7 +7,7 @@ from support import packages, stock
 
 import latentsmith
 from latentsmith import LatentsmithError
-from latentsmith.exporters.coreml import packager, ranges
+from latentsmith.exporters.coreml import packager, ranges, runner
 from latentsmith.exporters.coreml.options import resolve_options
 from latentsmith.exporters.settings import CoreMLSettings
 from latentsmith.models.registry import open_model
@@ -55,6 +55,7 @@ def test_it_says_what_it_chose_and_what_mochi_will_not_do(cli, model, tmp_path):
 
     assert "for the Neural Engine. For the GPU, give --device gpu" in said("--components", "tokenizer")
     assert "choose the GPU for original" in said("--components", "tokenizer", "--device", "ane", "--attention", GPU)
+    assert "will run on the CPU" in said("--components", "tokenizer", "--attention", ANE, "--dtype", "float32")
     assert "only to a model with a vae_encoder" in said("--components", "unet", "--controlnet-inputs")
 
 
@@ -94,6 +95,11 @@ def test_a_network_with_loud_groups_is_scaled_to_fit(model, tmp_path, monkeypatc
     with torch.no_grad():
         expected = stock.load(model).vae.decode(inputs["z"].float()).sample
     assert packages.decibels(packages.run(inputs, path)["image"], expected) >= packages.PASS_DB
+    if runner.has_core_ml():
+        return  # Whether Core ML holds the squares in float16 is not known.
     monkeypatch.setattr(packager, "lack_of_memory", lambda *_: "There is none.")
     with pytest.raises(LatentsmithError, match="overflows, first in square"):
         latentsmith.export(model, out=tmp_path / "unscaled", **options)
+    latentsmith.export(model, to="coreml", out=tmp_path / "unscaled", no_verify=True)
+    with pytest.raises(LatentsmithError, match="Export it without --no-verify"):
+        latentsmith.sample(tmp_path / "unscaled", "a fox", steps=1)

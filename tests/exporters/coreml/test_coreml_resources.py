@@ -81,10 +81,11 @@ def test_on_a_mac_the_check_runs_on_the_chosen_device(mac, minimal, tmp_path, de
 
 
 def test_sdxls_vae_is_checked_on_the_gpu_as_swift_runs_it(mac, models, tmp_path, cli):
-    flags = ["--components", "text_encoder_2,vae_decoder", "--device", "ane", "--size", 64]
+    flags = ["--components", "text_encoder,vae_decoder", "--device", "ane", "--size", 64]
     done = cli("export", models("sdxl"), "--to", "coreml", "--out", tmp_path / "out", *flags)
     assert [units for _, units in mac.loaded] == ["CPU_AND_NE", "CPU_AND_GPU"]
-    assert "text_encoder_2 on the Neural Engine, which does 75% of its work, matches" in done.err
+    assert "text_encoder on the Neural Engine matches" in done.err
+    assert "does 75% of the work of the text_encoder." in cli("verify", tmp_path / "out").err
 
 
 COMPILER_FAULTS = {

@@ -95,6 +95,8 @@ def _point_out_device(options: CoreMLOptions, settings: CoreMLSettings) -> None:
     other = "gpu" if own == "ane" else "ane"
     if settings.device == other:
         note(f"Mochi Diffusion, `verify` and `sample` choose {WORDS[own]} for {options.attention} attention.")
+    elif own == "ane" and options.dtype == "float32":
+        note("The Neural Engine takes no float32, so this export will run on the CPU. Try --attention original.")
     elif not (settings.attention or settings.device == own or options.dtype == "float32"):
         note(f"Using {options.attention} attention, for {WORDS[own]}. For {WORDS[other]}, give --device {other}.")
 

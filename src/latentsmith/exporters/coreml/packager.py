@@ -99,6 +99,8 @@ class Packager:
         if checks and part.dtype == torch.float16:
             programs, found = self._within_range(part, programs, inputs[sizes[0]])
             checks = {size: check._replace(float16_range=found) for size, check in checks.items()}
+        elif part.dtype == torch.float16:
+            note(f"With --no-verify, the {part.name} is neither measured against float16's range nor scaled to fit it.")
 
         layers = palettizable(programs[sizes[0]]) if part.takes_palettes else {}
         bits: Bits = dict.fromkeys(layers, part.options.bits) if part.options.bits != 16 else {}

@@ -125,7 +125,8 @@ class PackageDenoiser(nn.Module):
 
 def _finite(runner: Runner, inputs: dict[str, torch.Tensor], name: str) -> dict[str, torch.Tensor]:
     outputs = runner(inputs)
-    if not all_finite(outputs):
+    if runner.overflows or not all_finite(outputs):  # A norm whose squares overflow gives zeros.
         where = f", first in {runner.overflows[0]}" if runner.overflows else ""
-        raise LatentsmithError(f"The {name} overflows on this prompt{where}. Export it with --dtype float32.")
+        scaling = "without --no-verify, so that its group norms are scaled, or " * ("in square" in where)
+        raise LatentsmithError(f"The {name} overflows on this prompt{where}. Export it {scaling}with --dtype float32.")
     return outputs

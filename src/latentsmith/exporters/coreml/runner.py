@@ -136,7 +136,7 @@ class _CoreMl:
 
     def ane_share(self) -> float | None:
         models = coremltools().models
-        compiled = str(self._path) if self._path.suffix == ".mlmodelc" else self._model().get_compiled_path()
+        compiled = str(self._path) if self._path.suffix == ".mlmodelc" else self._model().get_compiled_model_path()
         try:
             plan = models.compute_plan.MLComputePlan.load_from_path(compiled, self._units)
         except Exception:  # Core ML tells its plan only from macOS 14.4.

@@ -30,5 +30,5 @@ def device_of_form(attention: str) -> str:
 def device_for(manifest: CoreMLManifest, model: ModelEntry, chosen: str | None) -> str:
     """Apple's Swift pipelines give every network the same units, except that SDXL's gives its VAE the GPU."""
     device = chosen or device_of_form(manifest.options["attention"])
-    is_xl_vae = model.name.startswith("vae_") and any(each.name == "text_encoder_2" for each in manifest.models)
+    is_xl_vae = model.name.startswith("vae_") and manifest.source["family"] == "sdxl"
     return "gpu" if is_xl_vae and device == "ane" else device

@@ -98,8 +98,6 @@ def describe_stage(stage: dict[str, Any]) -> str:
     label = f"{stage['name']} at {stage['variant']}" if stage["variant"] else stage["name"]
     cost = "" if stage["quantized_db"] is None else f", and its palettes leave {stage['quantized_db']:.1f} dB"
     where = f" on {WORDS[stage['device']]}" if stage.get("device") else ""
-    if (share := stage.get("ane_share")) is not None:
-        where += f", which does {share:.0%} of its work,"
     return f"The {label}{where} matches PyTorch to {stage['decibels']:.1f} dB{cost}."
 
 
@@ -150,6 +148,7 @@ def _check(model: ModelEntry, runner: Runner, check: PackageCheck) -> dict[str, 
         return stage | {"fault": fault}
     if check.palettized and (kept := stage["quantized_db"]) < COARSE_DECIBELS:
         note(f"Palettes leave the {model.label} at {kept:.0f} dB. More --bits would give better images.")
-    if (share := runner.ane_share()) is not None and share < LOW_ANE_SHARE:
-        note(f"Core ML leaves most of the {model.label} to the CPU. An export with --device gpu may be faster.")
+    if (share := runner.ane_share()) is not None:
+        advice = " The rest falls to the CPU, so an export with --device gpu may be faster." * (share < LOW_ANE_SHARE)
+        note(f"The Neural Engine does {share:.0%} of the work of the {model.label}.{advice}")
     return stage | {"ane_share": share, "fault": None}
