@@ -18,7 +18,7 @@ UNET = [(20, 8e9, 320), (20, 8e9, 160), (24, 4e9, 80), (30, 7e9, 2560), (40, 1e9
 UNET += [(5, 3e9, 256), (20, 2e9, 640), (20, 1e9, 80), (30, 1e9, 160), (22, 3e6, 20), (16, 1e8, 40)]
 KLEIN_ATTENTION = [(2, 2.6e11, 3456)]
 
-VISIT = """async ({ gpu: [speed, lanes], tells, hiddenAt, program, files, steps }) => {
+VISIT = """async ({ gpu: [speed, lanes], tells, hiddenAt, program, files, steps, thenForced }) => {
   const { simulate } = await import("./simulated_gpu.js");
   const { device, adapter, counts, play } = simulate({ speed, lanes, tells, hiddenAt });
   const kernels = new runtime.Kernels(new runtime.Gpu(device, adapter));
@@ -36,6 +36,10 @@ VISIT = """async ({ gpu: [speed, lanes], tells, hiddenAt, program, files, steps 
   const phases = { opening: await counted(() => session.open()), steps: [] };
   while (phases.steps.length < steps) phases.steps.push(await counted(step));
   phases.timing = steps > 1 && (await counted(() => session.time()));
+  if (thenForced) {
+    await counted(() => session.open({ variant: thenForced }));
+    phases.steps.push(await counted(step));
+  }
   kernels.pipeline = kernels.offered = undefined;
   return { ...phases, reopening: await counted(() => again.open()), variants: session.variants };
 }"""
@@ -48,7 +52,7 @@ def bench(tmp_path_factory):
         yield opened
 
 
-def visit(bench, gpu, tells, work=UNET, steps=2, slowness=SLOWNESS, forget=True, lags=(1,), hidden_at=1e9):
+def visit(bench, gpu, tells, work=UNET, steps=2, slowness=SLOWNESS, forget=True, lags=(1,), hidden_at=1e9, **more):
     """Each row of `work` is a kind, with three shaders. `lags` make the kinds, in turn, slower than their cost says."""
     names, shaders, dispatches = [f"kernel-{name}" for name in slowness], [], []
     bindings = "var<storage, read> source: array<vec4f>; var<storage, read_write> output: array<vec4f>;"
@@ -64,7 +68,7 @@ def visit(bench, gpu, tells, work=UNET, steps=2, slowness=SLOWNESS, forget=True,
     if forget:
         bench.page.evaluate("localStorage.clear()")
     given = {"gpu": GPUS[gpu], "tells": tells, "hiddenAt": hidden_at, "program": program, "files": files}
-    return bench.page.evaluate(VISIT, given | {"steps": steps})
+    return bench.page.evaluate(VISIT, given | {"steps": steps} | more)
 
 
 def longest(found):
@@ -118,3 +122,14 @@ def test_a_kernel_that_is_far_slower_than_the_rest_makes_no_long_submission(benc
         bench, "laptop", CHROME, [(60, 1e10, 2560), (2, 1e11, 2560)], slowness={"plain": 2, "best": 1}, lags=(1, 30)
     )
     assert longest(found) < RESET / 4
+
+
+def test_little_work_in_few_workgroups_is_tuned_since_it_leaves_the_gpu_idle(bench):
+    """As SD1.5's attention of heads 160 wide, which is 0.4% of the operations, in 16 workgroups."""
+    found = visit(bench, "large", CHROME, [(100, 8e9, 320), (12, 3e8, 16)], steps=1, slowness={"plain": 3, "best": 1})
+    assert found["variants"] == {"0": "kernel-best", "1": "kernel-best"}
+
+
+def test_testing_a_slow_variant_after_a_fast_one_makes_no_long_submission(bench):
+    found = visit(bench, "laptop", CHROME, [(40, 8e9, 2560)], slowness={"plain": 30, "best": 1}, thenForced="plain")
+    assert found["steps"][-1]["launches"].keys() == {"kernel-plain"} and longest(found) < RESET / 4

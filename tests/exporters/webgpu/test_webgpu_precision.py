@@ -126,6 +126,8 @@ def site(model, tmp_path_factory):
     latentsmith.export(model, to="webgpu", out=out, size=["16x16"], no_verify=True)
     stages = "this.isLowMemory ? this.residence.needs.lean : stagesOf(this.manifest)"
     plant(out, "runtime/pipeline.js", stages, "stagesOf(this.manifest).filter(({ name }) => name.match(tested))")
+    for name in ("product-small", "product-subgroups", "product-subgroups-large", "attention-subgroups"):
+        plant(out, f"kernels/{name}.wgsl", "@compute", "enable a_feature_to_come;\n@compute")  # Fewer to compile.
     return out
 
 
@@ -137,7 +139,8 @@ def device(site):
           const make = GPUDevice.prototype.createShaderModule;
           GPUDevice.prototype.createShaderModule = function ({ code, label }) {
             const stored = label.match(planted) ? rounding : "x";
-            return make.call(this, { code: code.replace("return vec4h(x)", `return vec4h(${stored})`) });
+            const written = code.replace("row_major", layout);
+            return make.call(this, { code: written.replace("return vec4h(x)", `return vec4h(${stored})`) });
           };
         }""")
         yield page
@@ -145,12 +148,12 @@ def device(site):
 
 @pytest.fixture
 def load(device):
-    def load(rounding="x", planted="", tested="^decoder", **options):
+    def load(rounding="x", planted="", tested="^decoder", layout="row_major", **options):
         """Kernels whose names match `planted` store `rounding` where they should store `x` in float16.
 
         Only the stages that match `tested` are checked, since each shader takes a second to compile.
         """
-        given = {"rounding": rounding, "planted": planted, "tested": tested}
+        given = {"rounding": rounding, "planted": planted, "tested": tested, "layout": layout}
         device.evaluate("(given) => void Object.assign(window, given)", given)
         webgpu.load_beside(device, ".", variant="register", **options)
         return device
@@ -179,12 +182,23 @@ def test_an_exhaustive_test_runs_every_kernel_that_the_device_offers_in_each_pre
         precision: {name for each in checks if each["precision"] == precision for name in each["variants"].values()}
         for precision in ("float32", "float16")
     }
+    assert {"product-matrix", "attention-workgroup"} < offered
     assert ran["float16"] == offered and ran["float32"] == {name for name in offered if "matri" not in name}
 
 
 @pytest.mark.browser
+def test_another_dialect_of_subgroup_matrices_is_named_and_does_not_fail_the_export(load):
+    page = load(tested="^text", layout="by_rows")
+    checks = page.evaluate("model.test({ exhaustive: true })")
+    assert not any(each["fault"] for each in checks)
+    assert {each.get("variant") for each in checks} == {None, "register", "workgroup"}
+    [refused] = page.evaluate("model.tuning().passedOver")
+    assert refused["kernel"] == "product-matrix" and "does not compile" in refused["reason"]
+
+
+@pytest.mark.browser
 def test_float16_draws_diffusers_image_in_less_memory(load, model, site):
-    page, pipeline = load(tested="^denoiser-16x16$|sampler|decoder", precision="float16"), stock.load(model, "euler")
+    page, pipeline = load(tested="pair|sampler|decoder", precision="float16"), stock.load(model, "euler")
     found = webgpu.generate(page, prompt="a fox", sampler="euler", **REQUEST)
     assert stock.psnr(found, stock.draw(pipeline, "a fox", size=(16, 16), **REQUEST)) >= 50
     assert precisions(page) == {"denoiser": "float16", "sampler": "float32", "decoder": "float16"}

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from playwright.sync_api import Error
 from support.webgpu import Bench, decibels, stage_of
 from torch import nn
 
@@ -167,6 +168,26 @@ def test_a_winner_that_does_not_compile_with_other_fused_work_gives_way_there(be
     output, report, ran = visit(bench, compiled, {"toy-plain": 0.8, "toy-picky": 0.2})
     assert is_right(output) and [kernel for kernel, _ in ran[-2:]] == ["toy-picky", "toy-plain"]
     assert "does not compile" in reasons(report)["picky"]
+
+
+def test_a_variant_that_loses_the_device_is_given_up_at_the_third_visit(bench):
+    compiled, times = toy(bench, {"plain": RIGHT, "fatal": RIGHT}), {"toy-plain": 0.8, "toy-fatal": 0.2}
+    bench.page.evaluate("""async () => {
+      const { LatentsmithError } = await import("./runtime/errors.js");
+      window.settled = runtime.Gpu.prototype.settled;
+      runtime.Gpu.prototype.settled = async function () {
+        if (ran.some(([kernel]) => kernel === "toy-fatal")) throw new LatentsmithError("device-lost", "It is lost.");
+        return settled.call(this);
+      };
+    }""")
+    try:
+        for _ in range(2):
+            with pytest.raises(Error, match="It is lost"):
+                visit(bench, compiled, times)
+        output, report, _ = visit(bench, compiled, times)
+    finally:
+        bench.page.evaluate("void (runtime.Gpu.prototype.settled = settled)")
+    assert is_right(output) and chosen(report) == ["toy-plain"] and "lost twice" in reasons(report)["fatal"]
 
 
 def test_a_long_dispatch_is_made_in_runs_that_cover_it_each_time(bench):

@@ -25,8 +25,9 @@ CHECK = """async ({ weightsUrl, tests }) => {
   for (const test of tests) {
     for (const check of await model.test(test)) checks.push({ variant: test.variant, ...check });
   }
+  const passedOver = model.tuning?.().passedOver ?? [];
   model.dispose();
-  return checks;
+  return [checks, passedOver];
 }"""
 
 
@@ -65,7 +66,7 @@ def _check(folder: Path, manifest: WebManifest, slow: bool) -> Verdict:
                     "(verify it on a machine with a GPU, or wait for it with `latentsmith verify --slow`)"
                 )
             note(f"Checking in {tab.browser}, on {tab.adapter}")
-            stages = tab.call(CHECK, {"weightsUrl": weights_url, "tests": tests})
+            stages, passed_over = tab.call(CHECK, {"weightsUrl": weights_url, "tests": tests})
     except NoBrowserError as error:
         return Verdict.of(reason=str(error))
     except PageError as error:
@@ -74,6 +75,8 @@ def _check(folder: Path, manifest: WebManifest, slow: bool) -> Verdict:
         return Verdict.of(str(error))
     if manifest.format > 1 and all(each.get("precision") != "float16" for each in stages):
         note("Only float32 was checked here. A device with float16 checks that for itself, before it uses it.")
+    if passed_over:
+        note(f"{passed_over[0]['reason']} It is experimental, and this browser will not use it.")
     faults = [_fault(each) for each in stages if each["fault"]]
     return Verdict.of(*faults, stages=stages, browser=tab.browser, adapter=tab.adapter, emulated=tab.is_emulated)
 

@@ -15,6 +15,7 @@ VARIANTS = {
     1: ("register",),
     9: ("small", "workgroup", "subgroups", "matrix"),
     64: ("subgroups-large",),
+    128: (),  # A class of its own, or the winner on CLIP's 77 rows, which fill no tile, would serve a denoiser's 256.
     512: ("large",),
 }
 ENOUGH_GROUPS = 256  # Two for each core of the largest GPUs.

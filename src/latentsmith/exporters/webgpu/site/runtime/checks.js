@@ -10,6 +10,7 @@ import { variantOf } from "./kernels.js";
 import { Noise } from "./noise.js";
 import { decibelsOf } from "./numbers.js";
 import { compare, FLOAT32_DECIBELS, inPrecision, markOf } from "./precision.js";
+import { hasMatrices } from "./shaders.js";
 
 /**
  * @param {Pipeline} pipeline
@@ -34,7 +35,9 @@ export async function checkAll(pipeline, { signal, onCheck, variant, precision, 
   const seen = new Set();
   for (const stage of pipeline.stages) {
     const choices = exhaustive ? everyChoice(pipeline, stage, { variant, precision }, seen) : [{ variant, precision }];
-    for (const choice of choices) add(await checkStage(pipeline, stage, { ...choice, signal }));
+    for (const choice of choices) {
+      if (await compiles(pipeline, stage, choice)) add(await checkStage(pipeline, stage, { ...choice, signal }));
+    }
   }
   return checks;
 }
@@ -65,6 +68,24 @@ function* everyChoice({ gpu, kernels, precisions, programs }, stage, fixed, seen
       if (only.length) yield { precision, variant, only };
     }
   }
+}
+
+/**
+ * False if the choice has subgroup matrices in a dialect that this browser refuses. They are experimental, and no
+ * device would choose such a kernel, so it is no fault of the export. The tuner's report names it.
+ * @param {Pipeline} pipeline
+ * @param {Stage} stage
+ * @param {Choice} choice
+ */
+async function compiles({ kernels, programs }, stage, { precision, variant, only }) {
+  if (!only || !precision || !variant) return true;
+  const { shaders } = inPrecision(programs[stage.name], precision);
+  const results = only.map((place) => {
+    const shader = shaders[place];
+    const at = shader.variants.findIndex((file) => variantOf(file) === variant);
+    return !hasMatrices(kernels.text(shader, at)) || kernels.tuner.compiles(shader, at);
+  });
+  return (await Promise.all(results)).every(Boolean);
 }
 
 /**

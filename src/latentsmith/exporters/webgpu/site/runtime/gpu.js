@@ -33,7 +33,6 @@ function described(adapter) {
 export class Gpu {
   /** @type {LatentsmithError | undefined} */
   #fault;
-  #pace;
   #waits = 0;
   #nudging = 0;
 
@@ -61,7 +60,7 @@ export class Gpu {
       limits,
       [...device.features].sort(),
     ];
-    this.#pace = new Pace(this.adapter.isEmulated);
+    this.pace = new Pace(this.adapter.isEmulated);
     device.lost.then(({ message }) => {
       const advice = "It may have been reset, or run out of memory. Close other programs, and load the model again.";
       this.#fault ??= new LatentsmithError("device-lost", `The GPU device was lost (${message.trim()}) ${advice}`);
@@ -142,7 +141,7 @@ export class Gpu {
    */
   async run(launches, signal) {
     let running = Promise.resolve(performance.now());
-    for (const submission of this.#pace.submissions(launches)) {
+    for (const submission of this.pace.submissions(launches)) {
       signal?.throwIfAborted();
       const [{ job, first, skipped }] = submission;
       const startAt = (/** @type {number} */ group) =>
@@ -153,7 +152,7 @@ export class Gpu {
       const before = running;
       running = Promise.all([before, this.settled()]).then(([start]) => {
         const end = performance.now();
-        this.#pace.measured(sum(submission.map((launch) => launch.cost)), end - start);
+        this.pace.measured(sum(submission.map((launch) => launch.cost)), end - start);
         return end;
       });
       running.catch(() => {}); // If an earlier submission fails, this one is never awaited.

@@ -5,7 +5,7 @@
 /** @import { Shader } from "./types.js" */
 
 import { requireInput } from "./errors.js";
-import { bindingsOf, FEATURES, join, matrixConstants, named, supports } from "./shaders.js";
+import { bindingsOf, FEATURES, hasMatrices, join, matrixConstants, named, supports } from "./shaders.js";
 import { Store } from "./store.js";
 import { Tuner } from "./tuner.js";
 
@@ -102,8 +102,7 @@ export class Kernels {
   #text({ code, libraries }, file, takesHalves) {
     const own = this.#sources.get(file) ?? "";
     const files = [...libraries.map((name) => this.#sources.get(name)), own].join("\n");
-    const hasMatrices = named(files, "enable").includes("chromium_experimental_subgroup_matrix");
-    const constants = hasMatrices ? matrixConstants(this.gpu.matrices, takesHalves) : "";
+    const constants = hasMatrices(files) ? matrixConstants(this.gpu.matrices, takesHalves) : "";
     if (constants === undefined || (!takesHalves && named(own, "enable").includes("f16"))) return "";
     return supports(this.gpu.device, `${constants}\n${files}`) ? join([constants, code, files]) : "";
   }

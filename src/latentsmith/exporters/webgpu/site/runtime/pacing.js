@@ -9,14 +9,29 @@ const FULL_GROUPS = 256; // A launch of fewer leaves much of a large GPU idle, a
 // So a run of a launch has this many workgroups at least, unless they are more than a sixth of a second on a phone.
 const FEWEST_GROUPS = 16;
 const PHONE_COST = 2 ** 34;
+const FIRST_BUDGET = 1e9;
 
 export class Pace {
   /** Operations in a submission. */
-  #budget = 1e9;
+  #budget = FIRST_BUDGET;
 
   /** @param {boolean} isEmulated */
   constructor(isEmulated) {
     this.isEmulated = isEmulated;
+  }
+
+  /** For kernels that may be far slower than those so far. */
+  restart() {
+    this.#budget = FIRST_BUDGET;
+  }
+
+  /**
+   * The operations that a large GPU could do while it runs this.
+   * @param {number} cost
+   * @param {number} groups
+   */
+  loadOf(cost, groups) {
+    return this.isEmulated ? cost : cost * Math.max(1, FULL_GROUPS / groups);
   }
 
   /**
@@ -29,8 +44,7 @@ export class Pace {
     let batch = [];
     let load = 0;
     for (const launch of launches) {
-      const idling = this.isEmulated ? 1 : Math.max(1, FULL_GROUPS / launch.groups);
-      const share = Math.max((launch.cost * idling) / this.#budget, launch.cost / this.#most(launch));
+      const share = Math.max(this.loadOf(launch.cost, launch.groups) / this.#budget, launch.cost / this.#most(launch));
       if (batch.length && load + share > 1) {
         yield batch;
         [batch, load] = [[], 0];

@@ -50,6 +50,7 @@ export class Session {
     const { program } = this;
     this.kernels.require(variant);
     signal?.throwIfAborted();
+    if (variant !== this.kernels.forced) this.gpu.pace.restart();
     this.#slots = await this.allocate(program.slots);
     const known = plans.get(program) ?? new Map();
     /** @type {LaunchPlan} */

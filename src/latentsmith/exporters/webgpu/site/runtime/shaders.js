@@ -29,6 +29,9 @@ export function named(source, sort) {
   return directives.flatMap((directive) => directive.match(/\w+/g)?.slice(1) ?? []);
 }
 
+/** @param {string} source */
+export const hasMatrices = (source) => named(source, "enable").includes("chromium_experimental_subgroup_matrix");
+
 /**
  * Whether the device has all that a source enables and requires.
  * @param {GPUDevice} device

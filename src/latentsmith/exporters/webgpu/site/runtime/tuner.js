@@ -5,7 +5,7 @@
 /** @import { Launch, Assignment } from "./launches.js" */
 /** @import { Dispatch, Program, Shader } from "./types.js" */
 
-import { LatentsmithError } from "./errors.js";
+import { hasCode, LatentsmithError } from "./errors.js";
 import { differenceOf, Matcher } from "./matching.js";
 import { sum } from "./numbers.js";
 import { bindingsOf, named } from "./shaders.js";
@@ -22,17 +22,22 @@ import { race } from "./timing.js";
  * @typedef {{ variant: number, pipeline: GPUComputePipeline, speed?: number }} Choice
  */
 
-// A kind with less of its stage's work, or fewer operations, would not repay the compiling of its variants.
+// A kind with less of its stage's load, or less in all, would not repay the compiling of its variants.
 const MIN_SHARE = 0.01;
 const MIN_COST = 1e8;
 // Of an output's peak. Sums in another order leave about 1e-6, and rounding to float16 about 5e-4.
 const TOLERANCE = { float32: 1e-4, float16: 4e-3 };
+// A variant may crash a driver, at every visit. One loss of the device may have had another cause.
+const LOSSES = "devices lost in tuning";
+const MAX_LOSSES = 2;
 
 export class Tuner {
   /** @type {Map<string, Verdict>} Those in use. */
   #verdicts = new Map();
   /** @type {Matcher | undefined} */
   #matcher;
+  /** @type {Tuning["passedOver"]} Those that `compiles` found. */
+  #refused = [];
 
   /** @param {Kernels} kernels */
   constructor(kernels) {
@@ -48,25 +53,48 @@ export class Tuner {
   async choose({ shaders, dispatches }, workplace) {
     const { kernels } = this;
     const keys = shaders.map((shader) => `${shader.kind}: ${kernels.offered(shader).map((at) => shader.variants[at])}`);
-    const least = Math.max(MIN_COST, MIN_SHARE * sum(dispatches.map((each) => each.cost)));
+    const loadOf = (/** @type {Dispatch[]} */ some) =>
+      sum(some.map(({ cost, groups }) => kernels.gpu.pace.loadOf(cost, groups[0])));
+    const least = Math.max(MIN_COST, MIN_SHARE * loadOf(dispatches));
     const untried = [];
     for (const key of new Set(keys)) {
       const own = dispatches.filter((each) => keys[each.shader] === key).sort((a, b) => b.cost - a.cost);
       const known = /** @type {Verdict | undefined} */ (kernels.store.recall(key));
       if (known) this.#verdicts.set(key, known);
-      if (known || sum(own.map((each) => each.cost)) < least) continue;
+      if (known || loadOf(own) < least) continue;
       const shader = shaders[own[0].shader];
       if (kernels.offered(shader).length > 1) untried.push({ key, shader, dispatch: own[0] });
     }
-    // All at once, and before any trial, which compiling would disturb.
-    await Promise.allSettled(
-      untried.flatMap(({ shader }) => kernels.offered(shader).map((variant) => kernels.pipeline(shader, variant))),
-    );
-    for (const { key, shader, dispatch } of untried) {
-      this.#verdicts.set(key, await this.#tune(shader, dispatch, workplace));
-      kernels.store.remember(key, this.#verdicts.get(key));
+    const losses = Number(kernels.store.recall(LOSSES) ?? 0);
+    const offered = (/** @type {Shader} */ shader) => (losses < MAX_LOSSES ? kernels.offered(shader) : [0]);
+    try {
+      // All at once, and before any trial, which compiling would disturb.
+      await Promise.allSettled(
+        untried.flatMap(({ shader }) => offered(shader).map((at) => kernels.pipeline(shader, at))),
+      );
+      for (const { key, shader, dispatch } of untried) {
+        this.#verdicts.set(key, await this.#tune(shader, offered(shader), dispatch, workplace));
+        kernels.store.remember(key, this.#verdicts.get(key));
+      }
+    } catch (error) {
+      if (hasCode(error, "device-lost")) kernels.store.remember(LOSSES, losses + 1);
+      throw error;
     }
     return Promise.all(shaders.map((shader, place) => this.#apply(shader, this.#verdicts.get(keys[place]))));
+  }
+
+  /**
+   * @param {Shader} shader
+   * @param {number} variant
+   */
+  async compiles(shader, variant) {
+    try {
+      return Boolean(await this.kernels.pipeline(shader, variant));
+    } catch (error) {
+      const reason = await this.#reasonOf(error);
+      this.#refused.push({ kind: shader.kind, kernel: shader.variants[variant], reason });
+      return false;
+    }
   }
 
   /** @returns {Pick<Tuning, "chosen" | "passedOver">} */
@@ -78,9 +106,11 @@ export class Tuner {
         kernel,
         gflops: Number((speed / 1e6).toPrecision(3)),
       })),
-      passedOver: verdicts.flatMap(({ kind, passedOver }) =>
-        Object.entries(passedOver).map(([kernel, reason]) => ({ kind, kernel, reason })),
-      ),
+      passedOver: verdicts
+        .flatMap(({ kind, passedOver }) =>
+          Object.entries(passedOver).map(([kernel, reason]) => ({ kind, kernel, reason })),
+        )
+        .concat(this.#refused),
     };
   }
 
@@ -102,11 +132,12 @@ export class Tuner {
 
   /**
    * @param {Shader} shader
+   * @param {number[]} variants Those to try.
    * @param {Dispatch} dispatch The costliest of its kind.
    * @param {Workplace} workplace
    * @returns {Promise<Verdict>}
    */
-  async #tune(shader, dispatch, { slots, bind, bring, signal }) {
+  async #tune(shader, variants, dispatch, { slots, bind, bring, signal }) {
     const { kernels } = this;
     const { gpu } = kernels;
     /** @type {Verdict["passedOver"]} */
@@ -114,6 +145,10 @@ export class Tuner {
     /** @type {Launch[][]} */
     const entrants = [];
     for (const variant of kernels.offered(shader)) {
+      if (!variants.includes(variant)) {
+        passedOver[shader.variants[variant]] = "The device was lost twice while variants were tried.";
+        continue;
+      }
       try {
         entrants.push(await bind([{ dispatch, variant, pipeline: await kernels.pipeline(shader, variant) }]));
       } catch (error) {
