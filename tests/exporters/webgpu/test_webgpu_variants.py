@@ -69,7 +69,8 @@ WATCH = """() => {
 
 def product(norm, layer, x):
     """What a norm gives may be stored in float16, where an input may not."""
-    return layer(norm(x))
+    y = layer(norm(x))
+    return y.permute(0, 2, 3, 1) if y.ndim == 4 else y  # Channels last is the quickest to compile.
 
 
 def attention(norm, x, mask):
@@ -92,11 +93,11 @@ def bench(tmp_path_factory):
 def programs(bench):
     """By name and precision. A kernel that none of these stages uses fails the tests below: give it a stage here."""
     torch.manual_seed(0)
-    mask = (torch.rand(1, 1, 45, 45) < 0.7).long()
+    mask = (torch.rand(1, 1, 44, 44) < 0.7).long()
     stages = {
         "convolution": (stage_of(product, nn.GroupNorm(2, 16), nn.Conv2d(16, 72, 3), x=(1, 16, 25, 25)), (16, 8, 4)),
         "linear": (stage_of(product, nn.LayerNorm(40), nn.Linear(40, 72), x=(1, 529, 40)), (16, 8, 4)),
-        "attention": (stage_of(attention, nn.LayerNorm(240), x=(1, 45, 240), mask=mask), (16,)),
+        "attention": (stage_of(attention, nn.LayerNorm(72), x=(1, 44, 72), mask=mask), (16,)),
         "pooling": (stage_of(pooling, nn.Embedding(4, 1280), nn.Linear(1280, 4), ids=torch.tensor([[1, 3]])), (16,)),
     }
     found = {}
