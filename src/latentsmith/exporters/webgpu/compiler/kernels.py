@@ -15,6 +15,7 @@ VARIANTS = {
     1: ("register",),
     9: ("small", "workgroup", "subgroups", "matrix"),
     64: ("subgroups-large",),
+    128: (),  # A class of its own, or the winner on CLIP's 77 rows, which fill no tile, would serve a denoiser's 256.
     512: ("large",),
 }
 ENOUGH_GROUPS = 256  # Two for each core of the largest GPUs.
@@ -48,6 +49,7 @@ def product(op: ir.Product, source: View, shape: Shape, parts: int = 1) -> Kerne
         operands=(Operand("source", source.buffer, source.offset), Operand("weights", weights, element="vec4u")),
         settings=settings,
         cost=2 * rows * outputs * matrix.depth,
+        shapes=f"from {classes[-1]} rows" if len(classes) > 1 else "thin",
     )
 
 
