@@ -89,6 +89,6 @@ class Preprocessing(Settings):
     references: Annotated[list[Location] | None, Listed] = None
     """A folder of reference images for a model that edits, named like their targets; may be repeated."""
     match_target_size: bool = False
-    """Resize each reference to its target's area, in place of limiting it to 1024² pixels."""
+    """Resize each reference to its target's area, in place of limiting it to 1024² pixels. Some models always do."""
     masks: Location | None = None
     """A folder of masks, named like their images. White is trained on, and black is not."""
