@@ -18,8 +18,8 @@ EPSILON = torch.finfo(torch.float32).eps  # LyCORIS adds it to each length, whic
 
 
 def is_by_column(values: torch.Tensor) -> bool:
-    """Of values shaped to multiply a weight: one for each input, and not for each output."""
-    return len(values) == 1
+    """Of values shaped to multiply a weight: one for each input, and not for each output, even a lone one."""
+    return len(values) == 1 < values.numel()
 
 
 def lengths(weight: torch.Tensor, by_column: bool) -> torch.Tensor:
