@@ -1,6 +1,7 @@
 """The frozen training adapter and the preview model, against stock diffusers with peft."""
 
 import shutil
+import sys
 import tomllib
 
 import peft
@@ -8,9 +9,9 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import plain, stock
+from support import plain, servers, stock
 from support.fast import graphs  # noqa: F401
-from support.runs import PARITY_DB, QUIET, flags, metric, quick_train, same_weights, shorten_captions  # noqa: F401
+from support.runs import PARITY_DB, QUIET, flags, fork, metric, quick_train, same_weights, shorten_captions  # noqa: F401
 
 import latentsmith
 from latentsmith import LatentsmithError
@@ -69,7 +70,7 @@ def drawn_by_diffusers(model, run, **options):
 
 def preview(run, step=2):
     with Image.open(run / f"previews/step-{step:06d}-0.png") as image:
-        return image.convert("RGB")
+        return image.copy()
 
 
 def recorded(run):
@@ -237,3 +238,40 @@ def test_check_counts_the_sibling(cli, sibling, models, photos, monkeypatch):
         alone["memory"]["stages"]["previews"] - alone["memory"]["stages"]["training"]
     )
     assert "--full trains no LoRA" in cli(*command, "--preview-model", "distilled", "--full").json["problems"][0]
+
+
+@pytest.mark.parametrize(("base", "other"), [(*each,)[:2] for each in stock.described_families()])
+def test_every_family_takes_both(train, models, tmp_path, monkeypatch, base, other):
+    """The loss is that of a model into which diffusers has merged the adapter."""
+    monkeypatch.setattr(preview_model, "WORKING_VALUES", 10**12)
+    first = train(base, "first", training_adapter="none", steps=1, lr=0.05)
+    given = PREVIEW | {"steps": 1, "lr": 0.05, "preview_steps": 3}
+    run = train(base, training_adapter=first, preview_model=models(other), **given)
+    merged = stock.copy(models(base), tmp_path / "merged")
+    with_adapter(models(base), first / "lora.safetensors").transformer.save_pretrained(merged / "transformer")
+    latentsmith.train(tmp_path / "photos", merged, tmp_path / "plain", **QUIET | {"steps": 1}, training_adapter="none")
+    assert metric(first, "loss") != pytest.approx(metric(run, "loss"), rel=1e-4)
+    assert metric(tmp_path / "plain", "loss") == pytest.approx(metric(run, "loss"), rel=1e-5)
+    pipeline = stock.load(models(other))
+    pipeline.load_lora_weights(run, weight_name="lora.safetensors")
+    assert stock.psnr(preview(run, 1), stock.draw(pipeline, "a red fox", guidance=1.0)) >= PARITY_DB
+
+
+def test_trained_text_encoders_go_with_the_preview_model(train, models):
+    given = PREVIEW | {"text_encoder_lr": 0.05, "preview_steps": 2, "steps": 1}
+    run, own = train("sd15", preview_model=models("sd15"), **given), train("sd15", "own", **given)
+    assert stock.psnr(preview(run, 1), preview(own, 1)) >= PARITY_DB
+
+
+@pytest.mark.slow
+def test_both_serve_sliced_processes(train, models, adapter, photos, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    both = {"training_adapter": adapter, "preview_model": models("klein-distilled"), "preview_prompt": "a red fox"}
+    alone = train(**PREVIEW | both, batch_size=2)
+    command = ["train", photos, "--model", models("klein"), "--out", run := tmp_path / "sliced", "--parallel=fsdp"]
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(*servers.free_ports(1)), "WORLD_SIZE": "2"}
+    command += flags(QUIET | PREVIEW | both)
+    jobs = [fork(*command, env=meeting | {"RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
+    assert not [done.err for done in [job.finish() for job in jobs] if done.code]
+    assert metric(run, "loss") == pytest.approx(metric(alone, "loss"), rel=1e-4)
+    assert stock.psnr(preview(run), preview(alone)) >= PARITY_DB
