@@ -136,5 +136,6 @@ class PreviewModel:
             denoiser = family.load_denoiser(placement)
         use_attention(repeated_blocks(denoiser.network).values(), attention_for(placement.device, placement.dtype))
         with adapted(family, {DENOISER: denoiser.network}, [({DENOISER: adapter}, 1.0)]):
-            has_text = isinstance(self.trained, WithTextEncoders)
-            yield WithTextEncoders(denoiser, dict(self.trained.text.encoders)) if has_text else denoiser
+            if isinstance(self.trained, WithTextEncoders):
+                denoiser = WithTextEncoders(denoiser, dict(self.trained.text.encoders))
+            yield denoiser
