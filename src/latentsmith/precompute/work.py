@@ -265,11 +265,11 @@ class CaptionWork(Work):
         """On a worker thread. The references keep their alpha, as those that `sample` shows do."""
         sample, key, (text, references) = job
         try:
-            return Item(key, Illustrated(text, [_decode_again(sample, each, True) for each in references]), Illustrated)
+            return Item(key, Illustrated(text, [_decode_again(sample, each, True) for each in references]))
         except UnusableError as error:
             return Item(key, error)
 
 
 def _as_items(task: EncodeTask) -> Iterator[Any]:
     """Plain captions, illustrated ones and the shared rows each have batches of their own."""
-    return (Item(key, caption, type(caption)) for key, caption in task.wanted)
+    return (Item(key, caption, type(caption).__name__) for key, caption in task.wanted)
