@@ -88,6 +88,18 @@ def _norm_in_float32(norm: Any, values: torch.Tensor) -> torch.Tensor:
     return functional.rms_norm(values.float(), (norm.dim,), norm.weight.float() + 1, norm.eps).to(values.dtype)
 
 
+def _fuse_text(network: Any, hidden: torch.Tensor, attention_mask: torch.Tensor | None) -> torch.Tensor:
+    """diffusers never checkpoints the blocks that attend across layers, which see twelve rows for each token."""
+    fusion, rows = network.text_fusion, hidden.flatten(0, 1)
+    for block in fusion.layerwise_blocks:
+        is_checkpointed = network.gradient_checkpointing and torch.is_grad_enabled()
+        rows = network._gradient_checkpointing_func(block, rows) if is_checkpointed else block(rows)
+    fused: torch.Tensor = fusion.projector(rows.view_as(hidden).transpose(2, 3)).squeeze(-1)
+    for block in fusion.refiner_blocks:
+        fused = block(fused, attention_mask)
+    return fused
+
+
 class Krea2Denoiser(Denoiser):
     """All text is at position 0, so masked padding changes nothing."""
 
@@ -178,6 +190,9 @@ class Krea2(Family):
             if type(module).__name__ == "Krea2RMSNorm":
                 module.forward = MethodType(_norm_in_float32, module)  # type: ignore[method-assign]
         return network
+
+    def speed_up_training(self, network: Any) -> None:
+        network.text_fusion.forward = partial(_fuse_text, network)
 
     def arrange_step_noise(self, drawn: torch.Tensor) -> torch.Tensor:
         return unpack(drawn.view(len(drawn), -1, 4 * drawn.shape[1]), drawn.shape)
