@@ -65,6 +65,12 @@ def test_a_lora_of_every_released_layer_is_named_as_diffusers_reads_it():
     assert converted == {f"transformer.{path}.lora_A.weight": path for path in paths}
 
 
+def test_a_lora_may_leave_the_number_off_to_out_as_comfyui_allows(tmp_path):
+    name = "transformer.transformer_blocks.27.attn.to_out"
+    lora = hollow({f"{name}.lora_A.weight": (4, 6144), f"{name}.lora_B.weight": (6144, 4)}, tmp_path / "a.safetensors")
+    assert "krea2" in latentsmith.inspect(lora)["fits"]
+
+
 def test_comfyuis_three_files_draw_what_the_folder_does(models, tmp_path):
     model, tensors = models("krea2"), plain_tensors(models("krea2"), tmp_path)
     own = load_file(model / "transformer/diffusion_pytorch_model.safetensors")

@@ -188,7 +188,7 @@ class Krea2(Family):
         network = super().empty_denoiser()
         for module in network.modules():
             if type(module).__name__ == "Krea2RMSNorm":
-                module.forward = MethodType(_norm_in_float32, module)  # type: ignore[method-assign]
+                module.forward = MethodType(_norm_in_float32, module)
         return network
 
     def speed_up_training(self, network: Any) -> None:
