@@ -252,7 +252,10 @@ def test_every_family_takes_both(train, models, tmp_path, monkeypatch, base, oth
     latentsmith.train(tmp_path / "photos", merged, tmp_path / "plain", **QUIET | {"steps": 1}, training_adapter="none")
     assert metric(first, "loss") != pytest.approx(metric(run, "loss"), rel=1e-4)
     assert metric(tmp_path / "plain", "loss") == pytest.approx(metric(run, "loss"), rel=1e-5)
-    pipeline = stock.load(models(other))
+    shared = stock.copy(models(other), tmp_path / other)
+    for part in ("text_encoder", "vae"):  # Released siblings share them.
+        shutil.copytree(models(base) / part, shared / part, dirs_exist_ok=True)
+    pipeline = stock.load(shared)
     pipeline.load_lora_weights(run, weight_name="lora.safetensors")
     assert stock.psnr(preview(run, 1), stock.draw(pipeline, "a red fox", guidance=1.0)) >= PARITY_DB
 
