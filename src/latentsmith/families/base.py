@@ -126,6 +126,8 @@ class Family(ABC):
     aliases: ClassVar[dict[str, str]] = {}  # To a Hub id or a folder.
     licences: ClassVar[dict[str, Licence]] = {}  # By alias.
     denoiser_class: ClassVar[type[Denoiser]]
+    # If its text varies in length, for exports: the same in fixed shapes, which hides the rows outside `TEXT_MASK`.
+    masked_denoiser_class: ClassVar[type[Denoiser] | None] = None
     denoiser_folder: ClassVar[str]
     releases: ClassVar[tuple[Release, ...]] = ()
     tiny_release: ClassVar[Release | None] = None  # For `doctor` to check a device with in a moment.

@@ -12,8 +12,9 @@ from latentsmith.checkpoints.released_configs import qwen3
 from latentsmith.compute.devices import Placement
 from latentsmith.diffusion.flow import Flow
 from latentsmith.encoders.autoencoder import Autoencoder, KLAutoencoder
-from latentsmith.encoders.base import Conditioning
+from latentsmith.encoders.base import TEXT_MASK, Conditioning
 from latentsmith.encoders.batching import own_rows
+from latentsmith.encoders.fixed_length import rounded_up
 from latentsmith.encoders.specs import TextModel
 from latentsmith.encoders.unpadded import UnpaddedPrompt, UnpaddedTextSpec
 from latentsmith.errors import LatentsmithError
@@ -57,6 +58,7 @@ INDEX = pipeline_index(
     },
     transformers={"text_encoder": "Qwen3ForCausalLM", "tokenizer": "Qwen2TokenizerFast"},
 )
+MULTIPLE = 32  # Learned tokens fill the text, and the image, up to this.
 TURBO_SHIFT = 3.0  # The base model's is 6, and no other config differs. ComfyUI gives either one this.
 TURBO_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"
 BASE = Release(
@@ -127,11 +129,54 @@ class ZImageDenoiser(Denoiser):
         return self.forward(randn(1, config.in_channels, 8, 8), torch.tensor([0.5]), conditioning)
 
 
+class MaskedZImageDenoiser(ZImageDenoiser):
+    """The network's own pass, with the text's length as a number and a mask where that has it as a shape."""
+
+    def forward(self, latents: torch.Tensor, time: torch.Tensor, conditioning: Conditioning) -> torch.Tensor:
+        network, own, device = self.network, conditioning[TEXT_MASK], latents.device
+        batch, channels, height, width = latents.shape
+        rows, columns, spare = height // 2, width // 2, -(height * width // 4) % MULTIPLE
+        patches = latents.reshape(batch, channels, rows, 2, columns, 2).permute(0, 2, 4, 3, 5, 1)
+        image = network.all_x_embedder["2-1"](patches.reshape(batch, rows * columns, -1))
+        image = torch.cat([image, network.x_pad_token.expand(batch, spare, -1)], 1)
+        text = network.cap_embedder(conditioning["hidden"])
+        text = own[..., None] * text + (1 - own[..., None]) * network.cap_pad_token
+        attended, embedding = rounded_up(own, MULTIPLE), network.t_embedder((1 - time) * network.t_scale)
+
+        # On the first axis the text counts from 1, and the image comes after its padding. The image's own is at 0.
+        after = 1 + MULTIPLE * sum(own[:, start, None, None] for start in range(0, own.shape[1], MULTIPLE))
+        grid = torch.cartesian_prod(*(torch.arange(side, device=device) for side in (rows, columns)))
+        grid = functional.pad(functional.pad(grid, (1, 0), value=1), (0, 0, 0, spare)).expand(batch, -1, -1)
+        places = torch.arange(1, own.shape[1] + 1, device=device).expand(batch, -1)[..., None]
+        image_turns = self._turns(grid[..., :1] * after, grid[..., 1:2], grid[..., 2:])
+        text_turns = self._turns(places, 0 * places, 0 * places)
+
+        for block in network.noise_refiner:
+            image = block(image, None, image_turns, embedding)
+        for block in network.context_refiner:
+            text = block(text, attended.bool(), text_turns)
+        tokens, turns = torch.cat([image, text], 1), torch.cat([image_turns, text_turns], 1)
+        keys = torch.cat([torch.ones(image.shape[:2], device=device), attended], 1).bool()
+        for block in network.layers:
+            tokens = block(tokens, keys, turns, embedding)
+        patches = network.all_final_layer["2-1"](tokens[:, : rows * columns], c=embedding)
+        cells = patches.reshape(batch, rows, columns, 2, -1).transpose(2, 3).reshape(batch, height, width, channels)
+        prediction: torch.Tensor = -cells.permute(0, 3, 1, 2)
+        return prediction
+
+    def _turns(self, *positions: torch.Tensor) -> torch.Tensor:
+        """From each axis's, as (batch, token, 1). They are computed, since no table can be indexed by an input."""
+        rotary, device = self.network.rope_embedder, positions[0].device
+        rates = [rotary.theta ** -(torch.arange(0, width, 2, device=device) / width) for width in rotary.axes_dims]
+        angles = torch.cat([along * rate for along, rate in zip(positions, rates, strict=True)], -1)
+        return torch.stack([angles.cos(), angles.sin()], -1).flatten(-2)
+
+
 class ZImage(Family):
     name = "z-image"
     aliases: ClassVar = {"z-image": "Tongyi-MAI/Z-Image", "z-image-turbo": "Tongyi-MAI/Z-Image-Turbo"}
     licences: ClassVar = dict.fromkeys(aliases, APACHE)
-    denoiser_class = ZImageDenoiser
+    denoiser_class, masked_denoiser_class = ZImageDenoiser, MaskedZImageDenoiser
     denoiser_folder, state_dict_adapter, lora_formats = "transformer", z_image.TRANSFORMER, LORA_FORMATS
     releases = (BASE, BASE._replace(alias="z-image-turbo", pipeline=INDEX))
     lora_targets = r"layers\.\d+\.(attention|feed_forward)\..*"  # musubi-tuner's: no refiner, and no modulation.
