@@ -21,6 +21,7 @@ from latentsmith.settings import command
 from latentsmith.sharing.headers import describe_file, prediction_of
 from latentsmith.sharing.settings import InspectSettings
 from latentsmith.weights.locator import Locator
+from latentsmith.weights.modular import is_pipeline_folder
 from latentsmith.weights.repository import Folder
 from latentsmith.weights.single_file import SingleFile
 
@@ -29,7 +30,7 @@ from latentsmith.weights.single_file import SingleFile
 def inspect(settings: InspectSettings) -> dict[str, Any]:
     """Tell what a LoRA, a model, a run or an export is, from its header or configs. No weights are read."""
     name, path = settings.file, Path(absolute(settings.file))
-    is_alias = name.lower() in ALIASES and not os.path.isfile(path / "model_index.json")
+    is_alias = name.lower() in ALIASES and not is_pipeline_folder(path)
     if is_alias or is_url(name):
         return _describe(name, is_alias)
     if run := run_of(path):
@@ -38,11 +39,11 @@ def inspect(settings: InspectSettings) -> dict[str, Any]:
         if compiled := _describe_compiled(path):
             return compiled
         loras = (path / file for file in (*FOLDER_LORAS, RunFolder(path).lora.name))
-        if not (path / "model_index.json").is_file() and (lora := next(filter(Path.is_file, loras), None)):
+        if not is_pipeline_folder(path) and (lora := next(filter(Path.is_file, loras), None)):
             return _describe(str(lora))
         if (path / RECORD).is_file() and (parts := sorted(path.glob(f"*/{FOLDER_LORAS[0]}"))):
             return _describe_peft(path, parts)
-        if not (path / "model_index.json").is_file():
+        if not is_pipeline_folder(path):
             raise LatentsmithError(
                 f"{name} is not a run, an export or a diffusers model. Give a file of weights in it."
             )
