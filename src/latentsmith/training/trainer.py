@@ -69,7 +69,10 @@ class Trainer:
         self._objective, self._is_ddp = objective, parallel == "ddp"
         self._in_step: Any = objective
         if self._is_ddp:
-            self._in_step = DistributedDataParallel(objective, init_sync=False, gradient_as_bucket_view=True)
+            skips = any(getattr(module, "skips_layers", False) for module in objective.modules())
+            self._in_step = DistributedDataParallel(
+                objective, init_sync=False, gradient_as_bucket_view=True, find_unused_parameters=skips
+            )
 
     def _loss(self, objective: nn.Module, batch: AnyBatch) -> torch.Tensor:
         loss: torch.Tensor = objective(batch, self._placement.device)
