@@ -157,7 +157,9 @@ def steps(monkeypatch):
         weights = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
         taken.append(SimpleNamespace(batches=batches, weights=weights, gradients={}))
         with register_optimizer_step_pre_hook(
-            lambda *_: taken[-1].gradients.update({name: p.grad.clone() for name, p in self.parameters.items()})
+            lambda *_: taken[-1].gradients.update(
+                {name: p.grad.clone() for name, p in self.parameters.items() if p.grad is not None}
+            )
         ):
             return step(self, batches)
 

@@ -83,7 +83,8 @@ def compare_step(model, work, **settings):
     loss.backward()
     assert len(losses) == len(lengths) == len(UNEVEN)
     assert metric(run, "loss")[given["steps"]] == pytest.approx(loss.item(), rel=1e-5)
-    plain.assert_same_gradients(step.gradients, weights)
+    unused = {key for key in weights if described.unused and described.unused in key}
+    plain.assert_same_gradients(step.gradients, {key: weights[key] for key in weights.keys() - unused})
     return run
 
 
@@ -105,7 +106,7 @@ def test_text_matches_and_only_the_rows_that_are_used_are_stored(models, name, w
     compare_text(models(name), work)
     shards = work.folder.glob("store/text/*/shards/*")
     stored = [len(rows) for shard in shards for key, rows in load_file(shard).items() if key.endswith("/hidden")]
-    assert sorted(stored) == sorted(map(len, their_text(models(name))))
+    assert sorted(stored) == sorted(map(MODELS[name].stored_rows, their_text(models(name))))
 
 
 @pytest.mark.parametrize("name", TRAINED)
@@ -142,7 +143,8 @@ def test_a_lora_step_matches_and_diffusers_loads_what_it_trained(models, name, w
 def test_a_full_step_matches(models, name, work):
     run = compare_step(models(name), work, full=True, steps=1, ema=0, rank=None)
     saved = stock.denoiser(stock.load(run / "model", name=name)).state_dict()
-    assert all(not saved[key].equal(before) for key, before in work.steps[0].weights.items() if before.ndim == 2)
+    [step] = work.steps
+    assert all(saved[key].equal(old) != (key in step.gradients) for key, old in step.weights.items() if old.ndim == 2)
 
 
 @pytest.mark.parametrize("name", TRAINED)

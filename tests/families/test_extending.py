@@ -40,16 +40,16 @@ def test_only_real_rows_are_stored_and_come_back_as_the_pipelines(model, tmp_pat
     pipeline, lengths = toy.load(model), []
     for caption in CAPTIONS[:2]:
         [theirs], _ = pipeline.encode_prompt(caption)
-        ours = embedded[caption]
-        assert ours["text_mask"].tolist() == [row < len(theirs) for row in range(toy.LENGTH - toy.DROPPED)]
-        torch.testing.assert_close(ours["hidden"][: len(theirs)], theirs, rtol=0, atol=1e-4)
+        torch.testing.assert_close(embedded[caption], {"hidden": theirs}, rtol=0, atol=1e-4)
         lengths.append(len(theirs))
     stored = [t for shard in tmp_path.glob("store/text/*/shards/*") for t in load_file(shard).values() if t.ndim == 2]
     assert sorted(map(len, stored)) == lengths
     assert lengths[0] < lengths[1]
 
 
-def test_each_sample_of_a_batch_has_the_loss_that_it_has_alone_with_no_padding(model, source, tmp_path, seen):
+def test_each_sample_of_a_batch_has_the_loss_that_it_has_alone_with_no_padding(
+    model, source, tmp_path, seen, monkeypatch
+):
     latentsmith.train(source, model, tmp_path / "run", timesteps="uniform", **SETTINGS | {"steps": 1})
     [batch], pipeline, losses = seen, toy.load(model), []
     lengths = batch.conditioning["text_mask"].sum(1).int().tolist()
@@ -62,8 +62,12 @@ def test_each_sample_of_a_batch_has_the_loss_that_it_has_alone_with_no_padding(m
     assert len(set(lengths)) == 4
     assert metric(tmp_path / "run", "loss") == pytest.approx({1: sum(losses) / 4}, rel=1e-5)
 
+    monkeypatch.setattr(toy, "TEXT_MASK", "dropped")
+    latentsmith.train(source, model, tmp_path / "unmasked", timesteps="uniform", **SETTINGS | {"steps": 1})
+    assert metric(tmp_path / "unmasked", "loss") != pytest.approx({1: sum(losses) / 4}, rel=1e-5)
 
-def test_its_lora_loads_in_diffusers_and_a_dropped_mask_would_be_noticed(model, source, tmp_path, monkeypatch):
+
+def test_its_lora_loads_in_diffusers(model, source, tmp_path):
     run = latentsmith.train(source, model, tmp_path / "run", **SETTINGS | {"preview_every": 2})["out"]
     pipeline = toy.load(model)
     base = generated(pipeline)
@@ -72,12 +76,6 @@ def test_its_lora_loads_in_diffusers_and_a_dropped_mask_would_be_noticed(model, 
     assert stock.psnr(latentsmith.sample(run, "a red fox"), theirs) >= PARITY_DB
     assert stock.psnr(base, theirs) < PARITY_DB - 10
     assert len(list(tmp_path.glob("run/previews/*.png"))) == 4
-
-    forward = toy.ToyDenoiser.forward
-    monkeypatch.setattr(
-        toy.ToyDenoiser, "forward", lambda *a: forward(*a[:3], a[3] | {"text_mask": a[3]["text_mask"] + 1})
-    )
-    assert stock.psnr(latentsmith.sample(run, "a red fox"), theirs) < PARITY_DB - 10
 
 
 def test_another_kind_of_adapter_trains_resumes_samples_and_merges(model, source, tmp_path):

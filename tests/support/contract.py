@@ -40,6 +40,7 @@ class StockModel(ABC):
 
     is_guided = True  # Whether it takes a guidance and a negative prompt.
     lora_exports = ("comfy",)  # The targets of `export` whose LoRAs diffusers loads too.
+    unused = None  # In the names of the weights that a step without references does not reach.
 
     @abstractmethod
     def build(self):
@@ -57,6 +58,10 @@ class StockModel(ABC):
     @abstractmethod
     def text(self, pipeline, caption):
         """The rows of one caption that the denoiser attends to, in order, with no axis for the batch."""
+
+    def stored_rows(self, rows):
+        """How many of those the store should keep."""
+        return len(rows)
 
     @abstractmethod
     def latents(self, pipeline, image):

@@ -195,7 +195,8 @@ BUILDERS = {
 }
 TRAINABLE = ["sd15", "klein"]  # A UNet and a transformer, for what training does alike in every family.
 FAMILIES = [*TRAINABLE, "lcm", "sdxl", "flux1-dev", "flux1-schnell", "flux2-dev"]
-MODULES = ["z_image", "krea2", "qwen_image21"]  # Beside this one, for each family that `support.contract` describes.
+# Beside this one, for each family that `support.contract` describes.
+MODULES = ["z_image", "flux3", "krea2", "qwen_image21"]
 
 
 def described_families():

@@ -16,9 +16,8 @@ from torch.nn import functional
 from latentsmith.diffusion.flow import Flow
 from latentsmith.encoders.autoencoder import Autoencoder
 from latentsmith.encoders.base import TEXT_MASK
-from latentsmith.encoders.language_model import PromptConfig
-from latentsmith.encoders.masked_text import MaskedTextSpec
 from latentsmith.encoders.specs import TextModel
+from latentsmith.encoders.unpadded import UnpaddedPrompt, UnpaddedTextSpec
 from latentsmith.families.base import Denoiser, Family, ModelDefaults
 from latentsmith.lora.adapter import AdapterSize, ModuleAdapter
 from support import stock
@@ -75,7 +74,7 @@ class ToyDenoiser(Denoiser):
         prediction = self.network(
             hidden_states=packed.flatten(2).transpose(1, 2).to(self.dtype),
             encoder_hidden_states=conditioning["hidden"].to(self.dtype),
-            encoder_hidden_states_mask=conditioning[TEXT_MASK].bool(),
+            encoder_hidden_states_mask=conditioning.get(TEXT_MASK),
             timestep=time,
             img_shapes=[[(1, *packed.shape[2:])]] * len(latents),
         ).sample
@@ -99,8 +98,8 @@ class ToyFamily(Family):
 
     @cached_property
     def text(self):
-        prompt = PromptConfig(OPENING + "{prompt}<|im_end|>", LENGTH, layers=(28,))
-        return TextModel([MaskedTextSpec(self.component("text_encoder"), prompt, DROPPED)], torch.bfloat16)
+        prompt = UnpaddedPrompt(OPENING + "{prompt}<|im_end|>", LENGTH, layers=(28,), dropped=DROPPED)
+        return TextModel([UnpaddedTextSpec(self.component("text_encoder"), prompt)], torch.bfloat16)
 
     @cached_property
     def autoencoder(self):

@@ -14,6 +14,7 @@ from latentsmith.errors import LatentsmithError, did_you_mean
 from latentsmith.families.base import Family
 from latentsmith.files.paths import PathLike, absolute
 from latentsmith.models.registry import ALIASES, FAMILIES, open_model
+from latentsmith.weights.modular import is_pipeline_folder
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ def find_workload(model: PathLike, scratch: Path, resolution: int | None, device
     """A diffusers folder has its own weights. A released model, or a variant of one, gets random ones."""
     name, is_random = os.fspath(model).lower(), False
     known = [alias for family in FAMILIES for alias in family.aliases]
-    if os.path.isfile((folder := Path(absolute(model))) / "model_index.json"):
+    if is_pipeline_folder(folder := Path(absolute(model))):
         name = folder.name
     elif name not in known:
         raise LatentsmithError(

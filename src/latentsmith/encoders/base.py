@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from PIL import Image
 from torch import nn
-from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 Conditioning = dict[str, torch.Tensor]
@@ -110,10 +109,6 @@ def restore(stored: Conditioning, shared: Conditioning) -> Conditioning:
     if "repeats" in stored:
         own = stored["hidden"]
         return {"hidden": torch.cat([own, own[-1:].expand(int(stored["repeats"]), -1)])}
-    if "padding" in stored:
-        own, pads = stored["hidden"], int(stored["padding"])
-        mask = functional.pad(own.new_ones(len(own)), (0, pads))
-        return {"hidden": functional.pad(own, (0, 0, 0, pads)), TEXT_MASK: mask}
     if "layout" in stored:
         (pads, prefix), own = stored["layout"].tolist(), stored["hidden"]
         return {"hidden": torch.cat([shared["pad"].expand(pads, -1), shared["prefix"][:prefix], own]).to(own.dtype)}

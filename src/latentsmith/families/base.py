@@ -105,6 +105,8 @@ def with_references(conditioning: Conditioning, references: Sequence[torch.Tenso
 class Denoiser(nn.Module, ABC):
     """Wraps a diffusers network, whose module paths are the ones that LoRAs and saved models use."""
 
+    skips_layers: ClassVar[bool] = False  # Whether a pass may leave some out, which then have no gradients.
+
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network: Any = network

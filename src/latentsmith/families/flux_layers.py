@@ -1,4 +1,4 @@
-"""Training with fewer passes over memory: FLUX's norms, and FLUX.2's single blocks, which are most of its work.
+"""Training with fewer passes over memory: FLUX's norms, FLUX.2's single blocks and FLUX.3's modulation.
 
 The modules and their weights stay diffusers' own, and so do the results, up to rounding.
 """
@@ -28,6 +28,41 @@ def use_lean_flux2_blocks(network: Any) -> None:
             module.forward = _swiglu
     for block in network.single_transformer_blocks:
         block.forward = MethodType(_single_block, block)
+
+
+def use_lean_flux3_layers(network: Any) -> None:
+    """diffusers modulates token by token, though all the tokens of one input are modulated alike."""
+    use_lean_norms(network)
+    forwards: dict[str, Any] = {"Flux3Modulation": _modulation, "Flux3Attention": _attention}
+    for module in network.modules():
+        if (kind := type(module).__name__) in forwards:
+            module.forward = MethodType(forwards[kind], module)
+        elif kind == "Flux3SwiGLU":
+            module.forward = _swiglu
+    network.register_forward_pre_hook(_note_references, with_kwargs=True)
+
+
+def _note_references(network: Any, _: Any, inputs: dict[str, Any]) -> None:
+    """The joint blocks take an image and its references as one sequence, which then needs a row for each token."""
+    for mode in ("image", "image_cond"):
+        network.single_stream_modulations[mode].is_joined = inputs.get("image_cond_hidden_states") is not None
+
+
+def _modulation(module: Any, embedding: torch.Tensor) -> torch.Tensor:
+    row: torch.Tensor = module.linear(embedding[:, :1])
+    return row.expand(-1, embedding.shape[1], -1) if getattr(module, "is_joined", False) else row
+
+
+def _attention(attention: Any, hidden_states: torch.Tensor, image_rotary_emb: Rotation) -> torch.Tensor:
+    layers = attention.to_q, attention.to_k, attention.to_v
+    query, key, value = (layer(hidden_states).unflatten(-1, (attention.heads, -1)) for layer in layers)
+    query = rotated(attention.norm_q(query.float()), image_rotary_emb).to(value.dtype)
+    key = rotated(attention.norm_k(key.float()), image_rotary_emb).to(value.dtype)
+    attended = functional.scaled_dot_product_attention(
+        query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    )
+    result: torch.Tensor = attention.to_out[0](attended.transpose(1, 2).flatten(2))
+    return result
 
 
 def _swiglu(both: torch.Tensor) -> torch.Tensor:

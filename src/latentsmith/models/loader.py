@@ -1,7 +1,6 @@
 """Putting a model together from a folder or a single file, `--vae`, `--text-encoder`, and the Hub for the rest."""
 
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -23,14 +22,16 @@ from latentsmith.weights.component import PROCESSOR, Component, tokenizer_folder
 from latentsmith.weights.ggml_names import ARCHITECTURE
 from latentsmith.weights.loader import check_weights
 from latentsmith.weights.locator import ModelFiles, ModelLocation
+from latentsmith.weights.modular import INDEX, as_pipeline, is_pipeline_folder
 from latentsmith.weights.repository import Folder, Repository
 from latentsmith.weights.single_file import Config, Documents, FallbackRepo, FilePart, SingleFile
 
-INDEX, SCHEDULER = "model_index.json", "scheduler/scheduler_config.json"
+SCHEDULER = "scheduler/scheduler_config.json"
 ENCODER_FOLDERS = ("text_encoder", "text_encoder_2")
 # A VAE's file has none of these.
 LATENT_SETTINGS = ("scaling_factor", "shift_factor", "latents_mean", "latents_std", "batch_norm_eps", "sample_size")
-KIND = ("_class_name", "guidance_embeds", "time_cond_proj_dim", "addition_embed_type")  # These tell families apart.
+# These tell families, and their releases, apart.
+KIND = ("_class_name", "guidance_embeds", "time_cond_proj_dim", "addition_embed_type", "flow_map")
 TOKENIZER_ADVICE = (
     "give --text-encoder as a folder with its tokenizer. ComfyUI's files have none that can be used, and a tokenizer "
     "is a few megabytes, downloaded once"
@@ -84,7 +85,8 @@ class ModelLoader:
         denoiser = self._part(denoisers[0], family.denoiser_folder, source, assumed)
         original = self._original(file, denoiser.config, family)
         index = source.read_json(INDEX) if source else release.pipeline
-        scheduler = (source.read_json(SCHEDULER) if source else release.scheduler) | _marked(checkpoint)
+        scheduler = source.read_json(SCHEDULER) if source and SCHEDULER in source.files else release.scheduler
+        scheduler = scheduler | _marked(checkpoint)
 
         parts: dict[str, Component] = {denoiser.folder: replace(denoiser, overrides=original.unet)}
         parts |= self._encoders(checkpoint, index, hub)
@@ -310,8 +312,8 @@ def _home(repository: Repository) -> Component | None:
     if INDEX in repository.files:
         return Component(repository, "")
     path = Path(repository.name).parent if isinstance(repository, SingleFile) else Path(repository.name)
-    is_inside = path.is_absolute() and os.path.isfile(path.parent / INDEX)
-    return Component(Folder(path.parent), path.name) if is_inside else None
+    is_inside = path.is_absolute() and is_pipeline_folder(path.parent)
+    return Component(as_pipeline(Folder(path.parent)), path.name) if is_inside else None
 
 
 def _marked(checkpoint: SingleFileCheckpoint) -> Config:

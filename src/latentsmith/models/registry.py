@@ -12,6 +12,7 @@ from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import Family, has_part
 from latentsmith.families.flux1 import Flux1
 from latentsmith.families.flux2 import Flux2Dev, Flux2Klein
+from latentsmith.families.flux3 import Flux3Klein
 from latentsmith.families.krea2 import Krea2
 from latentsmith.families.lcm import LatentConsistency
 from latentsmith.families.qwen_image21 import QwenImage21
@@ -32,6 +33,7 @@ FAMILIES: tuple[type[Family], ...] = (
     Flux2Klein,
     Flux2Dev,
     Flux1,
+    Flux3Klein,
     ZImage,
     Krea2,
     QwenImage21,

@@ -15,10 +15,11 @@ from latentsmith.events.jobs import check_stop
 from latentsmith.families.base import DEFAULTS_FILE, Family, Layout, has_part
 from latentsmith.files.state_dict import Weights
 from latentsmith.files.tensor_files import LazyTensor, Tensors, write_tensors
-from latentsmith.models.loader import INDEX, SCHEDULER
+from latentsmith.models.loader import SCHEDULER
 from latentsmith.weights.component import Component, tokenizer_folder
 from latentsmith.weights.key_conversion import to_original
 from latentsmith.weights.loader import read_weights
+from latentsmith.weights.modular import INDEX, MODULAR_INDEX, modular_index
 from latentsmith.weights.single_file import FallbackRepo, FilePart, pack_documents
 
 
@@ -113,6 +114,8 @@ def documents(
                 configs[f"{folder}/{name}"] = files.read_json(name)
             else:
                 verbatim[f"{folder}/{name}"] = files.read_bytes(name)
+    if "_blocks_class_name" in index:  # diffusers finds a modular pipeline by no other.
+        configs[MODULAR_INDEX] = modular_index(index)
     texts = {name: json.dumps(_without_paths(config), indent=2) + "\n" for name, config in configs.items()}
     return {name: text.encode() for name, text in texts.items()} | verbatim
 

@@ -18,7 +18,8 @@ from latentsmith.quiet import quietly
 from latentsmith.weights.repository import NOTED_BYTES, Download, Folder, Licence, Repository
 
 TIMEOUT_SECONDS = 15
-ANCHORS = ("model_index.json", "config.json")  # A small file that every pipeline, or every standalone network, has.
+# A small file that every pipeline, or every standalone network, has.
+ANCHORS = ("model_index.json", "modular_model_index.json", "config.json")
 
 
 def open_hub(

@@ -97,6 +97,21 @@ def to_diffusers(theirs: Weights, shapes: Shapes, naming: Naming, whose: str) ->
     return ours
 
 
+def unfused(weights: Weights, fused: Mapping[str, Sequence[str]]) -> Weights:
+    """With the weight of each layer that `fused` names cut into those of its equal parts."""
+    result, read_whole = {}, lru_cache(maxsize=1)(lambda key: weights[key].read())
+    for key, tensor in weights.items():
+        block, _, layer = key.removesuffix(".weight").rpartition(".")
+        if layer not in fused or not tensor.shape or tensor.shape[0] % len(fused[layer]):
+            result[key] = tensor
+            continue
+        shape = (tensor.shape[0] // len(fused[layer]), *tensor.shape[1:])
+        for index, part in enumerate(fused[layer]):
+            read = partial(_unstack, partial(read_whole, key), slice(index * shape[0], (index + 1) * shape[0]))
+            result[f"{block}.{part}.weight"] = LazyTensor(shape, tensor.dtype, partial(read, "same", shape))
+    return result
+
+
 def _their_shape(parts: Sequence[tuple[str, Form]], shapes: Shapes) -> tuple[int, ...]:
     (first, form), *others = parts
     if others:

@@ -14,6 +14,7 @@ from latentsmith.files.paths import PathLike, absolute, is_url, local_path
 from latentsmith.files.run_folder import RunFolder
 from latentsmith.files.run_weights import run_of, saved_weights
 from latentsmith.weights.component import Component
+from latentsmith.weights.modular import as_pipeline, is_pipeline_folder
 from latentsmith.weights.remote import open_url
 from latentsmith.weights.repository import Folder, Licence, Repository
 from latentsmith.weights.single_file import FallbackRepo, SingleFile
@@ -97,7 +98,7 @@ class Locator:
         name, path = os.fspath(model), Path(absolute(model))
         encoders = [text_encoder] if isinstance(text_encoder, str | os.PathLike) else list(text_encoder or ())
         reading: dict[str, Any] = {"clip_skip": clip_skip, "spacing": spacing, "max_token_length": max_token_length}
-        is_pipeline = os.path.isfile(path / "model_index.json")
+        is_pipeline = is_pipeline_folder(path)
         if not is_pipeline and (target := self.aliases.get(name.lower())):
             if os.path.isfile(RunFolder(path).config):
                 note(f"{name} is the model of that name. For the run in the folder {name}, write ./{name}")
@@ -129,6 +130,9 @@ class Locator:
         return base._replace(checkpoint=weights.parent) if config.get("full") else base._replace(loras=(weights,))
 
     def open(self, name: str) -> Repository:
+        return as_pipeline(self._find(name))
+
+    def _find(self, name: str) -> Repository:
         path, downloads = Path(absolute(name)), Path(absolute(self.downloads)) if self.downloads else None
         if is_url(name):
             return open_url(name, downloads, WEIGHT_SUFFIXES)

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +21,7 @@ from latentsmith.files.state_dict import LazyStateDict, Shapes, Weights, shapes_
 from latentsmith.files.tensor_files import as_stored, size_in_bytes, tensor_bytes
 from latentsmith.weights.component import Component, essential
 from latentsmith.weights.configs import checked
-from latentsmith.weights.key_conversion import Naming, to_diffusers
+from latentsmith.weights.key_conversion import Naming, to_diffusers, unfused
 from latentsmith.weights.loader import plain_weights, stock_meta_model
 from latentsmith.weights.repository import MAX_DOCUMENT_BYTES, Download, Repository
 
@@ -46,7 +46,7 @@ class StateDictAdapter:
     `marks` matches a key that only this kind has, as other programs name it, and `diffusers_marks` as diffusers does
     where that differs. `naming` is then given diffusers' keys. `describe` reads other programs' names and shapes.
     `tidy` settles a key in either naming, and gives None for what is not a weight. `variants` are substitutions that
-    settle other programs' names.
+    settle other programs' names. `fused` has layers that some of their files hold in place of several equal ones.
     """
 
     kind: str
@@ -56,6 +56,7 @@ class StateDictAdapter:
     naming: Callable[[Collection[str]], Naming] | None = None
     tidy: Callable[[str], str | None] = str
     variants: Mapping[str, str] = field(default_factory=dict, compare=False)
+    fused: Mapping[str, Sequence[str]] = field(default_factory=dict, compare=False)
 
     def tidied(self, named: Mapping[str, Value], is_renamed: bool = False) -> dict[str, Value]:
         tidy = {name: value for key, value in named.items() if (name := self.tidy(key)) is not None}
@@ -130,6 +131,7 @@ class FilePart(Component):
         weights = self.state_dict_adapter.tidied(own, self.is_renamed)
         if self.is_renamed and self.state_dict_adapter.naming:
             shapes = shapes_of(stock_meta_model(self.config, self).state_dict())
+            weights = unfused(weights, self.state_dict_adapter.fused)
             weights = to_diffusers(weights, shapes, self.state_dict_adapter.naming(shapes), str(self))
         return super().arrange(weights)
 
