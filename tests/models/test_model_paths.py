@@ -12,7 +12,7 @@ from support.single_files import saved
 import latentsmith
 from latentsmith import LatentsmithError
 from latentsmith.compute.hardware import device_name
-from latentsmith.models.registry import ALIASES, open_model
+from latentsmith.models.registry import ALIASES, LICENCES, open_model
 from latentsmith.sampling.request import parse_loras
 
 WINDOWS = [r"C:\a b.safetensors", "C:/models/x", "C://models/x", r"\\server\share\a.ckpt", r"models\x", "D:a.sft"]
@@ -65,5 +65,7 @@ def test_libraries_say_nothing(models, hub, tmp_path):
         for config in model.glob("*/*config.json"):
             stock.edit_json(config, from_a_later_version=True, torch_dtype="float32")
     done = forks.Job(sample_each, list(aliases), tmp_path / "downloads").finish()
-    ours_alone = f"Using cpu ({device_name('cpu')}) in float32.\n" * len(aliases)
+    told = {repo: each.words(repo) + "\n" for repo in hub.models if (each := LICENCES.get(repo.lower()))}
+    using = f"Using cpu ({device_name('cpu')}) in float32.\n"
+    ours_alone = "".join(told.get(ALIASES[alias], "") + using for alias in aliases)
     assert (done.code, done.out, done.err) == (0, "", ours_alone)
