@@ -28,7 +28,6 @@ from latentsmith.training.config.importers.choices import (
 from latentsmith.training.config.importers.devices import choose_device
 from latentsmith.training.config.importers.tables import ConfigTable, ImportContext, NestedTables
 from latentsmith.training.config.settings import NONE
-from latentsmith.weights.modular import is_pipeline_folder
 
 TRAINERS = ("sd_trainer", "diffusion_trainer", "ui_trainer")
 OTHER_GOALS = ("adapter", "embedding", "decorator", "slider", "do_lorm")
@@ -155,7 +154,7 @@ def _denoiser_in(location: str, named: str | None, arch: Arch) -> str | None:
     """The file that ai-toolkit takes from a folder or a repo, unless that is a whole model and the job names none."""
     if named and not location.endswith(".safetensors"):
         return os.path.join(location, named) if os.path.isdir(location) else f"{location}/{named}"
-    if is_pipeline_folder(location):
+    if glob.glob(os.path.join(glob.escape(location), "*model_index.json")):  # A modular pipeline's, too.
         return None
     files = glob.glob(os.path.join(glob.escape(location), arch.names.file or "*.safetensors"))
     return files[0] if len(files) == 1 and arch.names.archs else None
