@@ -16,12 +16,13 @@ from latentsmith.models.registry import FAMILIES, open_model
 from latentsmith.weights.loader import stock_meta_model
 
 COMPILED = {"webgpu": "WebGPU", "coreml": "Core ML"}
+ON_THE_WEB = ("z-image", "flux3")  # webgpu/test_webgpu_lengths.py draws with these.
+LACKING = [(n, to) for n in stock.described() for to in COMPILED if to != "webgpu" or not n.startswith(ON_THE_WEB)]
 NEWER = [next(iter(each)) for each in stock.described_families()]
 RELEASES = {release.alias: (family, release) for family in FAMILIES for release in family.releases}
 
 
-@pytest.mark.parametrize("to", COMPILED)
-@pytest.mark.parametrize("name", stock.described())
+@pytest.mark.parametrize(("name", "to"), LACKING)
 def test_an_export_that_a_family_lacks_is_refused_by_name_before_any_work(models, name, to, tmp_path, loads):
     words = f"{open_model(models(name)).name} cannot be exported to {COMPILED[to]}"
     with pytest.raises(LatentsmithError, match=re.escape(words)):

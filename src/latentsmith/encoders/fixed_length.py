@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.nn import functional
@@ -37,12 +36,10 @@ class FixedLengthEncoder(LanguageModelEncoder):
         """The rotary table is a constant, of which the mask chooses rows. Positions would have to be looked up."""
         assert mask is not None
         network: Any = self.network
-        own, table = mask.float(), network.rotary_emb.forward
+        own = mask.float()
 
-        def rotation(*arguments: Any) -> Sequence[torch.Tensor]:
-            places = torch.arange(ids.shape[1], device=ids.device)[None]
-            both = table(torch.zeros((), device=ids.device), places)
-            return [own[..., None] * each + (1 - own[..., None]) * each[:, PAD_POSITION, None] for each in both]
+        def padded(_: Any, __: Any, rotation: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+            return [own[..., None] * each + (1 - own[..., None]) * each[:, PAD_POSITION, None] for each in rotation]
 
-        with patch.object(network.rotary_emb, "forward", rotation):
+        with network.rotary_emb.register_forward_hook(padded):
             return super().forward(ids, mask) | {TEXT_MASK: rounded_up(own, self.multiple)}

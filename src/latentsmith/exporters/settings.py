@@ -48,7 +48,7 @@ class WebGPUSettings(FixedShapeSettings):
     denoiser_bits: int | None = None
     """For webgpu, the same for the denoiser."""
     references: int | None = Field(default=None, ge=0)
-    """For webgpu and FLUX.2, the most reference images that the page takes. By default as the run was trained, or 1."""
+    """For webgpu, the most reference images that the page takes, if the model does. By default as trained, or 1."""
     title: str | None = None
     """For webgpu, the page's title. By default the name of the run or the LoRA, or else its trigger."""
     trigger: str | None = None

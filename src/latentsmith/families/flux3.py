@@ -16,7 +16,7 @@ from latentsmith.compute.devices import Placement
 from latentsmith.diffusion.flow import Flow, FlowMap
 from latentsmith.diffusion.schedule import TARGET_TIME
 from latentsmith.encoders.autoencoder import Autoencoder
-from latentsmith.encoders.base import Conditioning
+from latentsmith.encoders.base import TEXT_MASK, Conditioning
 from latentsmith.encoders.batching import by_length
 from latentsmith.encoders.specs import TextModel
 from latentsmith.encoders.unpadded import UnpaddedPrompt, UnpaddedTextSpec
@@ -112,6 +112,59 @@ class Flux3Denoiser(Denoiser):
         return self.forward(randn(1, config.in_channels, 4, 4), torch.tensor([0.5]), given)
 
 
+class MaskedFlux3Denoiser(Flux3Denoiser):
+    """The network's own pass, which has no place for a mask. Each input is modulated by one row, not one a token."""
+
+    def forward(self, latents: torch.Tensor, time: torch.Tensor, conditioning: Conditioning) -> torch.Tensor:
+        network, hidden, mask = self.network, conditioning["hidden"], conditioning[TEXT_MASK]
+        count = sum(name.startswith("reference_") for name in conditioning)
+        images = [latents, *(conditioning[f"reference_{index}"] for index in range(count))]
+        tokens = [each.flatten(2).transpose(1, 2) for each in images]
+        places = [_position_ids(index, each) for index, each in enumerate(images)]
+        # A constant 0 would be embedded at export, by weights that are not rounded as the export's are.
+        now, zero = (network.timestep_embedder(network.time_proj(1000 * each)) for each in (time, 0 * time))
+        if network.config.flow_map:
+            target = network.target_timestep_embedder(network.time_proj(1000 * conditioning[TARGET_TIME]))
+            now, zero = now + target, zero + target
+        text_ids = functional.pad(torch.arange(hidden.shape[1], device=latents.device)[:, None].float(), (3, 0))
+        modes = {"txt": (hidden, text_ids, zero), "image": (tokens[0], places[0], now)}
+        modes |= {"image_cond": (torch.cat(tokens[1:], 1), torch.cat(places[1:]), zero)} if count else {}
+
+        streams, joint = [], []
+        for mode, (given, ids, embedding) in modes.items():
+            is_text, row = mode == "txt", functional.silu(embedding)[:, None]
+            blocks = network.txt_mode_blocks if is_text else network.mode_blocks[mode]
+            stream = (network.context_embedder if is_text else network.x_embedders[mode])(given)
+            early = network.early_stream_modulations[mode](row)
+            streams += self._through(blocks, [stream], [early], ids, mask if is_text else None)
+            joint.append(network.single_stream_modulations[mode](row))
+        keys = torch.cat([mask, torch.ones(len(mask), sum(map(len, places)), device=latents.device)], 1)
+        image = self._through(network.single_transformer_blocks, streams, joint, torch.cat([text_ids, *places]), keys)[
+            1
+        ]
+        prediction = network.proj_out(network.norm_out(image, now[:, None]))
+        return torch.unflatten(prediction.transpose(1, 2), 2, latents.shape[2:])
+
+    def _through(
+        self,
+        blocks: nn.ModuleList,
+        streams: list[torch.Tensor],
+        modulations: list[torch.Tensor],
+        ids: torch.Tensor,
+        keys: torch.Tensor | None,
+    ) -> list[torch.Tensor]:
+        """Streams of tokens that attend to one another, each with its own shift, scale and gate."""
+        rotation, mask = self.network.pos_embed(ids), None if keys is None else keys.bool()[:, None, None]
+        shifts, scales, gates = zip(*(each.chunk(3, -1) for each in modulations), strict=True)
+        block: Any
+        for block in blocks:
+            modulated = zip(streams, scales, shifts, strict=True)
+            joined = torch.cat([block.norm(each) * (1 + scale) + shift for each, scale, shift in modulated], 1)
+            changes = (block.attn(joined, mask, rotation) + block.ff(joined)).split([s.shape[1] for s in streams], 1)
+            streams = [each + gate * change for each, gate, change in zip(streams, gates, changes, strict=True)]
+        return streams
+
+
 class Flux3Klein(Family):
     name = "flux3-klein"
     aliases: ClassVar = {
@@ -119,6 +172,7 @@ class Flux3Klein(Family):
         "flux3-klein-distilled": "black-forest-labs/flux-3-image-klein",
     }
     licences: ClassVar = dict.fromkeys(aliases, LICENCE)
+    masked_denoiser_class = MaskedFlux3Denoiser
     denoiser_class, denoiser_folder, state_dict_adapter = Flux3Denoiser, "transformer", FLUX3
     takes_references = True
     lora_formats = LoraFormats(portable=ORIGINAL_NAMES, comfy=ORIGINAL_NAMES, kohya=KOHYA)

@@ -134,7 +134,7 @@ def test_a_strength_leaves_the_steps_that_it_does_in_sample(page, site, models, 
             assert found == "input"
             continue
         wanted = [(s.time, s.input_scale, *s.estimate, *s.update, *s.level) for s in schedule.steps]
-        unread = [sampler.COLUMNS.index(column) for column in ("noiseScale", "nextInputScale")]
+        unread = [sampler.COLUMNS.index(column) for column in ("noiseScale", "nextInputScale", "targetTime")]
         np.testing.assert_allclose(np.delete(found, unread, 1), wanted, rtol=1e-5, atol=1e-6)
 
 

@@ -107,9 +107,10 @@ class Source:
             found += [prompt.replace(PLACEHOLDER, trigger).strip() for prompt in prompts]
         return list(dict.fromkeys(filter(None, found)))
 
-    def check_compilable(self, target: str) -> None:
-        """The runtimes of compiled exports know only text of one length with no mask, and VAEs of the usual kind."""
-        if self.base.text.varies_in_length or not isinstance(self.base.autoencoder, KLAutoencoder):
+    def check_compilable(self, target: str, takes_masks: bool = False) -> None:
+        """The runtimes of compiled exports know only text of one length, or masked to one, and the usual VAEs."""
+        is_fixed = not self.base.text.varies_in_length or (takes_masks and self.base.masked_denoiser_class)
+        if not is_fixed or not isinstance(self.base.autoencoder, KLAutoencoder):
             raise LatentsmithError(f"{self.base.name} cannot be exported to {target}. Use --to diffusers.")
         if self.base.text.is_chunked:
             raise LatentsmithError(

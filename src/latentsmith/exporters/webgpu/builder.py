@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from latentsmith.encoders.specs import TextEncoderSpec
 from latentsmith.events import jobs
 from latentsmith.exporters.common import capture
 from latentsmith.exporters.common.capture import Stage, Tensors
-from latentsmith.exporters.webgpu import sampler
+from latentsmith.exporters.webgpu import lengths, sampler
 from latentsmith.exporters.webgpu.manifest import PROGRAMS, SITE, WEIGHTS
 from latentsmith.exporters.webgpu.networks import CompiledStage, NetworkWriter
 from latentsmith.exporters.webgpu.pairs import guided
@@ -75,7 +75,7 @@ class SiteBuilder:
     @jobs.stage("Exporting a text encoder")
     def _text_encoder(self, spec: TextEncoderSpec) -> tuple[CompiledStage, Tensors]:
         """And what it gives for the empty prompt, if the model is guided against a negative one."""
-        encoder, name = self.writer.load(spec.load, spec.empty()), spec.files.folder
+        encoder, name = self.writer.load(partial(lengths.load_encoder, spec), spec.empty()), spec.files.folder
         tokenizer = write_shards(self.folder / WEIGHTS, json.dumps(describe_tokenizer(encoder)).encode())
         written = self.writer.write({name: capture.text_stage(name, encoder)})[name]
         is_guided = self.family.defaults.guided == "against negative"
@@ -85,16 +85,16 @@ class SiteBuilder:
     @jobs.stage("Exporting the denoiser")
     def _denoiser(self, text: Tensors, negative: Tensors) -> dict[Size, dict[str, Any]]:
         """Each size's entries: a stage with no references, and one for each number of them."""
-        denoiser = self.writer.load(self.family.load_denoiser, self.family.empty_denoiser())
+        denoiser = self.writer.load(partial(lengths.load_denoiser, self.family), self.family.empty_denoiser())
         counts = range(self.references.most + 1)
         names = {
             (size, count): _named("denoiser", size) + f"-{count}-reference{'s' * (count > 1)}" * (count > 0)
             for size in self.sizes
             for count in counts
         }
-        stages = {}
+        stages, told = {}, text | sampler.step_inputs(self.family, self.sizes[0])
         for (size, count), name in names.items():
-            stage = capture.denoiser_stage(self.family, denoiser, size, text=text, references=count)
+            stage = capture.denoiser_stage(self.family, denoiser, size, text=told, references=count)
             stages[name] = guided(stage, self.family, size, negative)
         written = self.writer.write(stages)
         entries = {size: [written[names[size, count]].entry for count in counts] for size in self.sizes}

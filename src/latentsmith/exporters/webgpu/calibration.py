@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from latentsmith.diffusion.schedule import Schedule
+from latentsmith.encoders.base import TEXT_MASK
 from latentsmith.exporters.common.capture import Stage, Tensors, require_finite
 from latentsmith.families.base import Family
 
@@ -71,8 +72,9 @@ class TextCalibration(Calibration):
     def parts(self, inputs: Tensors, outputs: Tensors) -> list[torch.Tensor]:
         """A prompt's own tokens are apart from the padding and the template's opening, which every prompt has."""
         is_own = inputs["ids"] != self._tokens([""])["ids"]
+        is_read = outputs[TEXT_MASK].cpu().bool() if TEXT_MASK in outputs else torch.ones_like(is_own)
         parts = [outputs["pooled"]] if "pooled" in outputs else []
-        return parts + ([outputs["hidden"][is_own], outputs["hidden"][~is_own]] if "hidden" in outputs else [])
+        return parts + [outputs["hidden"][rows & is_read] for rows in (is_own, ~is_own) if "hidden" in outputs]
 
     def _tokens(self, prompts: Sequence[str]) -> Tensors:
         encoder: Any = self.stage.module
@@ -100,7 +102,10 @@ class DenoiserCalibration(Calibration):
         return [outputs["prediction"].flatten(2).flatten(0, 1)]
 
     def _draw(self, text: Tensors, levels: Sequence[float], seed: int) -> Batch:
-        """The model draws its own latents: each level noises its last estimate afresh, and takes the next prompts."""
+        """The model draws its own latents: each level noises its last estimate afresh, and takes the next prompts.
+
+        That estimate is also any reference. The first level has none, and takes noise.
+        """
         example, generator = self.stage.inputs, torch.Generator().manual_seed(seed)
         count = 1 if sum(each.numel() for each in self.stage.module.parameters()) > LARGE_PARAMETERS else BATCH
         sides = (min(side, SIDE // self.family.autoencoder.reduction) for side in example["latents"].shape[2:])
@@ -110,7 +115,10 @@ class DenoiserCalibration(Calibration):
             step, prompts = steps[int(level * len(steps))], torch.arange(count) + number * count
             latents = step.level.alpha * clean + step.level.sigma * torch.randn(clean.shape, generator=generator)
             inputs = settings | {name: each[prompts % len(each)] for name, each in text.items()}
-            inputs |= {"latents": latents * step.input_scale, "time": torch.full((count,), float(step.time))}
+            inputs |= {name: clean if number else latents for name in example if name.startswith("reference_")}
+            told = {"time": step.time, **step.inputs}
+            inputs |= {name: torch.full((count,), float(each)) for name, each in told.items()}
+            inputs["latents"] = latents * step.input_scale
             batches.append(self._run(inputs))
             clean = step.estimate[0] * latents + step.estimate[1] * batches[-1].outputs["prediction"]
         return Batch(*(joined(each, 0) for each in zip(*batches, strict=True)))

@@ -35,7 +35,7 @@ class WebGPUTarget(Target[WebGPUSettings]):
         return settings.device
 
     def write(self, source: Source, out: Path, settings: WebGPUSettings) -> dict[str, Any]:
-        source.check_compilable("WebGPU")
+        source.check_compilable("WebGPU", takes_masks=True)
         source.base.check_weights()  # The last network is reached only after minutes of work on the first.
         family, bits = source.family, 16 if settings.bits is None else settings.bits
         depths = Depths(bits, settings.text_encoder_bits, settings.denoiser_bits)

@@ -22,6 +22,7 @@ from latentsmith.exporters.webgpu.probes import probes_of
 from latentsmith.exporters.webgpu.quantization import Quantizer
 from latentsmith.exporters.webgpu.shards import Shard, write_shards
 from latentsmith.exporters.webgpu.weights import WeightBanks
+from latentsmith.families.base import Denoiser
 from latentsmith.files.tensor_files import tensor_bytes
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -55,7 +56,7 @@ class NetworkWriter:
     def write(self, stages: Mapping[str, Stage]) -> dict[str, CompiledStage]:
         """Compile the stages of one network, by name, and record what PyTorch gives with the weights rounded alike."""
         first, weights = next(iter(stages.values())), WeightBanks(self.folder / WEIGHTS)
-        network, rounding = first.name, self.quantizer.rounding(first)
+        network, rounding = first.name, self.quantizer.rounding(_with_every_layer(list(stages.values())))
         programs = {name: _compile(name, stage, weights, rounding, stage is first) for name, stage in stages.items()}
         self.networks[network] = weights.finish()
         if outcome := self.quantizer.outcomes.get(network):
@@ -81,6 +82,14 @@ class NetworkWriter:
     def _tensors(self, tensors: Tensors) -> dict[str, list[Shard]]:
         """Each as float32."""
         return {name: write_shards(self.folder / WEIGHTS, tensor_bytes(each.float())) for name, each in tensors.items()}
+
+
+def _with_every_layer(stages: list[Stage]) -> Stage:
+    """The first, unless it leaves out the layers that only reference images pass through."""
+    first = stages[0]
+    if isinstance(first.module, Denoiser) and first.module.skips_layers:
+        return next((each for each in stages if "reference_0" in each.inputs), first)
+    return first
 
 
 def _compile(

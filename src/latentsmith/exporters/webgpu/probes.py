@@ -1,5 +1,6 @@
 """The inputs on which a stage's activations are measured, to find which of them float16 can hold."""
 
+from latentsmith.diffusion.schedule import TARGET_TIME
 from latentsmith.encoders.base import TextEncoder
 from latentsmith.exporters.common.capture import Stage, Tensors
 from latentsmith.families.base import Denoiser
@@ -23,5 +24,5 @@ def _unlike(stage: Stage) -> Tensors:
     if isinstance(stage.module, TextEncoder):
         return stage.module.tokenize([LONG_PROMPT])
     if isinstance(stage.module, Denoiser):
-        return {"time": LATE * stage.inputs["time"]}
+        return {name: LATE * stage.inputs[name] for name in ("time", TARGET_TIME) if name in stage.inputs}
     return {name: CONTRAST * each for name, each in stage.inputs.items()}

@@ -64,6 +64,7 @@ class Fitted(NamedTuple):
     raised: dict[Layer, int]  # The bytes that each adds.
     held_out: Batch
     fitting: Batch
+    unused: set[Layer]  # They never ran, so no export has them.
 
 
 class Outcome(NamedTuple):
@@ -108,9 +109,8 @@ class Quantizer:
         if role is TEXT:
             self._texts.append((fitted.fitting.outputs, fitted.held_out.outputs))
         rounding = {address(stored_weight(layer)): each for layer, each in fitted.layers.items()}
-        stored = [
-            Matrix.of(stored_weight(each), rounding) for each in stage.module.modules() if isinstance(each, Layer)
-        ]
+        used = (each for each in stage.module.modules() if isinstance(each, Layer) and each not in fitted.unused)
+        stored = [Matrix.of(stored_weight(each), rounding) for each in used]
         counts, size = Counter(sorted(each.bits for each in stored)), sum(each.bytes for each in stored)
         added = sum(fitted.raised.values())
         self.outcomes[stage.name] = Outcome(role, bits, round(fitted.decibels, 1), counts, size, added)
@@ -161,7 +161,7 @@ def quantize(calibration: Calibration, bits: int, spare: int = 0) -> Fitted:
             layers |= _fit_layers(stage.name, {layer: moments[layer] for layer in raised}, 2 * bits)
         with rounded_as(layers):
             decibels = calibration.decibels(held_out)
-    return Fitted(layers, decibels, raised, held_out, fitting)
+    return Fitted(layers, decibels, raised, held_out, fitting, set(quantizable(stage.module, bits)) - moments.keys())
 
 
 def _fit_layers(name: str, moments: Mapping[Layer, Moments], bits: int) -> dict[Layer, Quantized]:

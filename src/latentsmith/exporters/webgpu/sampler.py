@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from latentsmith.diffusion.flow import Flow
 from latentsmith.diffusion.process import SAMPLERS
-from latentsmith.diffusion.schedule import Schedule
+from latentsmith.diffusion.schedule import TARGET_TIME, Schedule, Step
 from latentsmith.errors import LatentsmithError
 from latentsmith.exporters.common.capture import Stage, Tensors, latent_shape
 from latentsmith.exporters.webgpu.shards import write_shards
@@ -23,7 +23,7 @@ DISTILLED_STEPS = 50  # The default of diffusers' LCMScheduler.
 COLUMNS = (
     *("time", "noiseScale", "inputScale", "nextInputScale"),
     *("estimateOfLatents", "estimateOfPrediction", "ofLatents", "ofEstimate", "ofPrevious", "ofNoise"),
-    *("alpha", "sigma"),
+    *("alpha", "sigma", "targetTime"),
 )
 
 
@@ -57,11 +57,19 @@ def write_shortening(folder: Path, family: Family) -> dict[str, Any]:
 
 def _rows(schedule: Schedule) -> torch.Tensor:
     following = [*(step.input_scale for step in schedule.steps[1:]), 1.0]
-    rows = [
-        (step.time, schedule.noise_scale, step.input_scale, next_scale, *step.estimate, *step.update, *step.level)
-        for step, next_scale in zip(schedule.steps, following, strict=True)
-    ]
-    return torch.tensor(rows, dtype=torch.float32)
+
+    def row(step: Step, next_scale: float) -> tuple[float, ...]:
+        scales, target = (schedule.noise_scale, step.input_scale, next_scale), step.inputs.get(TARGET_TIME, step.time)
+        return step.time, *scales, *step.estimate, *step.update, *step.level, target
+
+    return torch.tensor(list(map(row, schedule.steps, following)), dtype=torch.float32)
+
+
+def step_inputs(family: Family, size: tuple[int, int]) -> Tensors:
+    """An example of what the denoiser is told of a step besides its time."""
+    _, _, height, width = latent_shape(family, size)
+    step = family.process.schedule(family.defaults.sampler, 4, height * width).steps[2]
+    return {name: torch.tensor([value]) for name, value in step.inputs.items()}
 
 
 def sampler_stage(family: Family, size: tuple[int, int], preview: nn.Linear) -> Stage:

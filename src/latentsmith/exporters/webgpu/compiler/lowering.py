@@ -295,6 +295,7 @@ OPERATORS: dict[str, Rule] = {
     **dict.fromkeys(("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "flatten", "unflatten"), _reshape),
     **dict.fromkeys(("split", "split_with_sizes", "chunk"), _split),
     **dict.fromkeys(("cat", "concat"), _cat),
+    "rsub": lambda site, first, second, alpha: _apply("sub", second, _apply("mul", first, alpha)),
     "div": _div,
     "pow": _pow,
     "clamp": _clamp,

@@ -201,13 +201,13 @@ export interface Model {
   generate(options: GenerateOptions): Promise<ImageData>;
   /** The model reads only the first `limit` of a prompt's tokens. */
   countTokens(prompt: string): { tokens: number; limit: number };
-  /** A prompt to its conditioning: `hidden`, and `pooled` where the model has one. */
+  /** A prompt to its conditioning: `hidden`, and `pooled` or `text_mask` where the model has one. */
   textEncoder(prompt: string, options?: Pick<StageOptions, "signal">): Promise<Tensors>;
   /** Pixels, as `decoder` gives them, to the `mean` of their latents, and their `std` if the model draws from it. */
   imageEncoder(pixels: Float32Array, options?: StageOptions): Promise<Tensors>;
   /**
    * `latents` (channels first), `time` and the conditioning, to one prediction with no guidance against another. The
-   * latents of any references are `reference_0` and onwards.
+   * latents of any references are `reference_0` and onwards. A flow map also takes the `target_time` of its step.
    */
   denoiser(inputs: Record<string, Float32Array | number>, options?: StageOptions): Promise<Float32Array>;
   /** Normalised latents to pixels: three planes, in about [-1, 1]. */

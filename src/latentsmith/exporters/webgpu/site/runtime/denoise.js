@@ -93,7 +93,8 @@ async function takeSteps(predict, sampler, state, { size, rows, guidance, start,
     start.map((value) => value * rows[0].inputScale),
   );
   for (const [step, row] of rows.entries()) {
-    const [prediction, contrary = prediction] = await predict({ latents: scaled, time: row.time });
+    const times = { time: row.time, target_time: row.targetTime };
+    const [prediction, contrary = prediction] = await predict({ latents: scaled, ...times });
     const fresh = row.ofNoise ? noise.normal(start.length) : silence;
     const inputs = { row: Object.values(row), guidance, latents, prediction, contrary, previous, noise: fresh };
     await sampler.run(inputs, signal);

@@ -71,7 +71,7 @@ export const stagesOf = ({ encoders, sizes }) => [
 export function denoiserOf({ denoiser, withReferences = [] }, references) {
   const most = withReferences.length;
   const takes = most ? `at most ${most} reference image${most > 1 ? "s" : ""}` : "no reference images";
-  const advice = `A FLUX.2 model takes ${references} if it is exported with --references ${references}.`;
+  const advice = `A model that reads them takes ${references} if it is exported with --references ${references}.`;
   requireInput(references <= most, `This export takes ${takes}. ${advice}`);
   return [denoiser, ...withReferences][references];
 }
