@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import os
+import shutil
 import threading
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
@@ -20,9 +21,8 @@ from playwright.sync_api import sync_playwright
 
 from latentsmith.exporters.common.capture import Stage, capture
 from latentsmith.exporters.webgpu.browser import FLAGS, NoBrowserError, find_browser
-from latentsmith.exporters.webgpu.builder import copy_site
 from latentsmith.exporters.webgpu.compiler.program import compile_graph
-from latentsmith.exporters.webgpu.manifest import BINDING_BYTES, text_digest
+from latentsmith.exporters.webgpu.manifest import BINDING_BYTES, SITE, text_digest
 from latentsmith.exporters.webgpu.weights import WeightBanks
 from support import stock
 from support.lavapipe import lavapipe
@@ -75,9 +75,13 @@ def first_shard(site):
 
 
 def plant(site, name, old, new):
-    """Change a file of an export as if it had been exported so."""
+    """Change a file of an export, or one of its kernels, as if it had been exported so."""
+    kernel, name = (name, "shaders.json") if name.startswith("kernels/") else (None, name)
     text = (site / name).read_text("utf-8")
-    assert old in text
+    if kernel:
+        source = json.loads(text)["kernels"][kernel]
+        old, new = json.dumps(source), json.dumps(source.replace(old, new))
+    assert old in text and old != new
     (site / name).write_text(text.replace(old, new), "utf-8")
     stock.edit_json(site / "manifest.json", files=manifest(site)["files"] | {name: text_digest(site / name)})
 
@@ -205,7 +209,7 @@ class Bench:
     @contextmanager
     def open(cls, folder, driver="swiftshader"):
         """SwiftShader has subgroups of 4, and no other feature. "lavapipe" has them all, and is faster."""
-        copy_site(folder)
+        shutil.copytree(SITE, folder, dirs_exist_ok=True)
         (folder / "index.html").write_text("")
         with {"swiftshader": in_chromium, "lavapipe": on_lavapipe}[driver](folder) as page:
             page.evaluate(cls.START)

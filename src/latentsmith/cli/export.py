@@ -70,7 +70,8 @@ def verify(export: str, /, *, json: Json = False, **given: Any) -> None:
 
 def _stage_line(stage: Mapping[str, Any]) -> str:
     match = "exact" if stage["decibels"] is None else f"{stage['decibels']:.0f} dB"
-    return f"{stage['name']:<32}{stage.get('variant', ''):<12}{match:>7}{stage['milliseconds']:>10.0f} ms"
+    form = " ".join(filter(None, (stage.get("precision"), stage.get("variant"))))
+    return f"{stage['name']:<40}{form:<24}{match:>7}{stage['milliseconds']:>10.0f} ms"
 
 
 def serve(export: str, /, *, port: int | None = None, json: Json = False) -> None:

@@ -4,6 +4,7 @@ import gzip
 import http.client
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -18,8 +19,10 @@ from support.runs import QUIET, flip
 from support.webgpu import first_shard, plant
 
 import latentsmith
+from latentsmith.cli.export import _stage_line
 from latentsmith.exporters.common.source import open_source
 from latentsmith.exporters.webgpu import browser, builder, verification
+from latentsmith.exporters.webgpu.manifest import SITE
 from latentsmith.exporters.webgpu.page import default_title
 from latentsmith.sampling.settings import ModelAndLoraSettings
 
@@ -56,12 +59,18 @@ def test_the_folder_records_its_check_and_names_no_path(site, model):
     assert [each["name"] for each in verdict["stages"] if each["variant"] in (None, "register")] == names
     assert {"workgroup", "subgroups"} <= {each["variant"] for each in verdict["stages"]}
     assert verdict["verified"] and min(stage["decibels"] or 999 for stage in verdict["stages"]) > 100
+    assert all(each["name"] in _stage_line(each) for each in verdict["stages"])
     texts = [path.read_bytes() for path in site.rglob("*.*") if path.suffix != ".bin"]
     assert not any(str(model.parent).encode() in text for text in texts)
 
 
 def test_all_but_the_weights_is_a_small_download(site):
     assert sum(len(gzip.compress(path.read_bytes())) for path in site.rglob("*.*") if path.suffix != ".bin") < 100_000
+
+
+def test_the_runtime_has_no_template_within_a_template():
+    """rjsmin takes the inner one's text for code, and removes its spaces."""
+    assert not [path.name for path in SITE.glob("runtime/*.js") if re.search(r"\$\{[^}]*`", path.read_text("utf-8"))]
 
 
 @pytest.mark.parametrize("full", [False, True])
@@ -98,6 +107,7 @@ UNUSABLE = {
     "part missing": (lambda site: first_shard(site).unlink(), "lacks weights/"),
     "no weights": (lambda site: shutil.rmtree(site / "weights"), "lacks weights/"),
     "page cut short": (lambda site: halve(site / "page.js"), "cut short, or of the wrong size: page.js"),
+    "module cut short": (lambda site: halve(site / "runtime/gpu.js"), "of the wrong size: runtime/gpu.js"),
     "empty program": (lambda site: os.truncate(site / "programs/text_encoder.json", 0), "programs/text_encoder.json"),
     "no module": (lambda site: (site / "latentsmith.js").unlink(), "lacks latentsmith.js"),
     "no manifest": (lambda site: (site / "manifest.json").unlink(), "lacks manifest.json"),
@@ -133,12 +143,11 @@ def test_verify_finds_one_wrong_byte_and_withdraws_the_verdict(cli, copy, name):
 
 
 def test_a_failed_check_is_a_failed_export_and_the_earlier_one_stays(cli, model, copy, monkeypatch):
-    def copy_broken(folder, copy_site=builder.copy_site):
-        copy_site(folder)
-        (folder / "kernels/functions.wgsl").write_text("let")
+    def write_broken(folder, shaders, write=builder.write_shaders):
+        write(folder, [each | {"code": f"{each['code']} let"} for each in shaders])
 
     before = (copy / "manifest.json").read_bytes()
-    monkeypatch.setattr(builder, "copy_site", copy_broken)
+    monkeypatch.setattr(builder, "write_shaders", write_broken)
     done = cli("export", model, "--to", "webgpu", "--out", copy, "--size", "16")
     assert done.code == 2 and "was not kept" in done.err and "does not compile" in done.err
     assert (copy / "manifest.json").read_bytes() == before and os.listdir(copy.parent) == [FOLDER]

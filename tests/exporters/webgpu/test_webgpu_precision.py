@@ -124,8 +124,8 @@ def model(tmp_path_factory):
 def site(model, tmp_path_factory):
     out = tmp_path_factory.mktemp("host") / "site"
     latentsmith.export(model, to="webgpu", out=out, size=["16x16"], no_verify=True)
-    stages = "this.isLowMemory ? this.residence.needs.lean : stagesOf(this.manifest)"
-    plant(out, "runtime/pipeline.js", stages, "stagesOf(this.manifest).filter(({ name }) => name.match(tested))")
+    stages = "stagesOf(this.manifest)"
+    plant(out, "runtime/pipeline.js", stages, f"{stages}.filter(({{ name }}) => name.match(tested))")
     for name in ("product-small", "product-subgroups", "product-subgroups-large", "attention-subgroups"):
         plant(out, f"kernels/{name}.wgsl", "@compute", "enable a_feature_to_come;\n@compute")  # Fewer to compile.
     return out
@@ -175,7 +175,8 @@ def test_an_exhaustive_test_runs_every_kernel_that_the_device_offers_in_each_pre
     assert [each["fault"] for each in checks if each["fault"]] == []
     assert all((each["decibels"] > 100) == (each["precision"] == "float32") for each in checks)
     programs = [json.loads((site / f"programs/{each['name']}.json").read_text()) for each in checks]
-    shaders = [shader for program in programs for shader in program["shaders"]]
+    every = json.loads((site / "shaders.json").read_text())["shaders"]
+    shaders = [every[place] for program in programs for place in program["shaders"]]
     files = {name for shader in shaders if len(shader["variants"]) > 1 for name in shader["variants"]}
     offered = {name for name in files if name.partition("-")[2] in page.evaluate("model.tuning().variants")}
     ran = {

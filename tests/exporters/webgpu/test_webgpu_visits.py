@@ -129,6 +129,8 @@ def test_it_has_a_title_a_trigger_and_examples(page, site, url):
     visit(page, url)
     assert page.title() == page.get_by_role("heading").inner_text() == TITLE and not page.locator("b, i").count()
     assert field(page, "Prompt").input_value() == EXAMPLES[0] and not button(page, "Reload").count()
+    field(page, "Prompt").dispatch_event("keydown", {"key": "Enter", "keyCode": 229})  # Safari's, in a composition.
+    assert page.get_by_text("Ready.").is_visible()
     button(page, EXAMPLES[1]).press("Enter")
     assert generate(page)["prompt"] == EXAMPLES[1]
     field(page, "Prompt").fill("a hat")
@@ -224,6 +226,16 @@ def test_the_device_tests_verdict_is_on_a_phones_screen_and_its_report_can_be_co
     report = page.evaluate("navigator.clipboard.readText()")
     assert all(each in report for each in ("0.25 s a step", fault or "Every stage", "fancy was passed over", "Chrome"))
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+
+
+def test_a_later_download_is_shown_with_the_job_that_needs_it(page, url):
+    visit(page, url)
+    button(page, "Test this device").click()
+    page.get_by_text("Every stage matches").first.wait_for()
+    generate(page, "Step 1 of 2", Prompt="wait")
+    page.evaluate("loadedWith.onProgress({ loaded: 1e6, total: 2e6 })")
+    assert "1 MB of 2 MB" in page.locator("#status").inner_text()
+    assert "Every stage matches" in page.locator("#test-status").inner_text()
 
 
 def test_pictures_are_chosen_dropped_pasted_and_reused(page, url):

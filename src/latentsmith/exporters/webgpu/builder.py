@@ -15,8 +15,10 @@ from latentsmith.events import jobs
 from latentsmith.exporters.common import capture
 from latentsmith.exporters.common.capture import Stage, Tensors
 from latentsmith.exporters.webgpu import sampler
-from latentsmith.exporters.webgpu.manifest import PROGRAMS, SITE, WEIGHTS
+from latentsmith.exporters.webgpu.calibration import joined
+from latentsmith.exporters.webgpu.manifest import PROGRAMS, WEIGHTS
 from latentsmith.exporters.webgpu.networks import CompiledStage, NetworkWriter
+from latentsmith.exporters.webgpu.packing import write_shaders, write_site
 from latentsmith.exporters.webgpu.pairs import guided
 from latentsmith.exporters.webgpu.quantization import Quantizer
 from latentsmith.exporters.webgpu.references import ReferencePlan
@@ -45,14 +47,15 @@ class SiteBuilder:
 
     def build(self) -> dict[str, Any]:
         """Gives the manifest's fields."""
-        copy_site(self.folder)
+        write_site(self.folder)
         (self.folder / PROGRAMS).mkdir()
         spec = self.family.defaults
         encoders, negatives = zip(*map(self._text_encoder, self.family.text.encoders), strict=True)
-        denoisers = self._denoiser(_joined([each.outputs for each in encoders]), _joined(negatives))
+        denoisers = self._denoiser(joined([each.outputs for each in encoders], -1), joined(negatives, -1))
         decoders = self._decoder()
         stages = {"sampler": self._sampler(decoders[self.sizes[0]]), "decoder": decoders}
         stages["imageEncoder"] = self._image_encoder(decoders)
+        write_shaders(self.folder, self.writer.shaders)
         noise = torch.randn(NOISE_COUNT, generator=torch.Generator().manual_seed(NOISE_SEED))
         steps = min(spec.steps, sampler.MAX_STEPS)
         return {
@@ -144,19 +147,5 @@ class SiteBuilder:
         }
 
 
-def _joined(outputs: Sequence[Tensors]) -> Tensors:
-    """What several text encoders give under one name is joined, feature after feature."""
-    names = dict.fromkeys(name for each in outputs for name in each)
-    return {name: torch.cat([each[name] for each in outputs if name in each], -1) for name in names}
-
-
 def _named(network: str, size: Size) -> str:
     return f"{network}-{size[0]}x{size[1]}"
-
-
-def copy_site(folder: Path) -> None:
-    """Contents only: `copytree` would also copy the modes of an installation that is read-only."""
-    for source in filter(Path.is_file, SITE.rglob("*")):
-        target = folder / source.relative_to(SITE)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(source.read_bytes())

@@ -6,13 +6,13 @@ from latentsmith.errors import LatentsmithError, explain_os_errors, some
 from latentsmith.exporters.common.integrity import REMEDY, changed_files, describe_damage, file_hasher
 from latentsmith.exporters.webgpu.manifest import (
     MANIFEST,
-    SITE,
     VERIFICATION,
     WEIGHTS,
     WebManifest,
     read_manifest,
     text_digest,
 )
+from latentsmith.exporters.webgpu.packing import site_files
 from latentsmith.exporters.webgpu.page import INDEX, index_html, is_page_file
 from latentsmith.files.memo import known_or
 from latentsmith.files.ownership import FileOutput, FolderOutput, changes_in
@@ -77,7 +77,6 @@ SITE_FOLDER = FolderOutput("export of this kind", "--out", _changes)
 
 def _is_cut_short(folder: Path, name: str, manifest: WebManifest) -> bool:
     """Truncation differs from an edit in leaving the start of the file that an export is given today."""
-    original = (SITE / name).read_bytes() if (SITE / name).is_file() else b""
-    original = index_html(manifest.name) if name == INDEX else original
+    original = index_html(manifest.name) if name == INDEX else site_files().get(name, b"")
     size = (folder / name).stat().st_size
     return not size or (size < len(original) and original.startswith((folder / name).read_bytes()))

@@ -15,7 +15,7 @@ from latentsmith.exporters.common.manifests import Name, parse_manifest
 
 FORMAT = 2
 MANIFEST, MODULE, VERIFICATION = "manifest.json", "latentsmith.js", "verification.json"
-WEIGHTS, PROGRAMS = "weights", "programs"
+WEIGHTS, PROGRAMS, SHADERS = "weights", "programs", "shaders.json"
 SITE = Path(__file__).parent / "site"
 SHARD_BYTES = 24 * 2**20  # The strictest of the common static hosts takes 25 MiB.
 BINDING_BYTES = 128 * 2**20  # WebGPU's default limit.
@@ -106,7 +106,7 @@ class WebManifest(BaseModel):
 
 def is_export(folder: Path) -> bool:
     """Whether it is, or was, an export: a damaged one should be reported as that."""
-    return (folder / MODULE).is_file() or ((folder / MANIFEST).is_file() and (folder / "kernels").is_dir())
+    return (folder / MODULE).is_file() or ((folder / MANIFEST).is_file() and (folder / PROGRAMS).is_dir())
 
 
 def text_digest(path: Path) -> str:

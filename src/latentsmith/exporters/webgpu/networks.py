@@ -1,6 +1,5 @@
 """Writes one network of an export: its weights, a program for each stage, and what PyTorch gives for each."""
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +16,7 @@ from latentsmith.exporters.webgpu.compiler.precision import settle
 from latentsmith.exporters.webgpu.compiler.program import Program, compile_graph
 from latentsmith.exporters.webgpu.manifest import PROGRAMS, WEIGHTS
 from latentsmith.exporters.webgpu.matrices import Rounding, round_weights
+from latentsmith.exporters.webgpu.packing import write_compact
 from latentsmith.exporters.webgpu.pairs import GuidedStage
 from latentsmith.exporters.webgpu.probes import probes_of
 from latentsmith.exporters.webgpu.quantization import Quantizer
@@ -44,6 +44,7 @@ class NetworkWriter:
     device: torch.device
     quantizer: Quantizer
     networks: dict[str, Any] = field(default_factory=dict, init=False)  # Their entries in the manifest.
+    shaders: list[dict[str, Any]] = field(default_factory=list, init=False)  # Of all the programs, each once.
 
     def load(self, load: Callable[[Placement], Network], empty: nn.Module) -> Network:
         release_memory()
@@ -73,7 +74,8 @@ class NetworkWriter:
 
     def _entry(self, name: str, network: str, program: Program, inputs: Tensors, outputs: Tensors) -> dict[str, Any]:
         program, path = settle(name, program, outputs), f"{PROGRAMS}/{name}.json"
-        (self.folder / path).write_text(json.dumps(program, separators=(",", ":")), encoding="utf-8")
+        self.shaders += [shader for shader in program["shaders"] if shader not in self.shaders]
+        write_compact(self.folder / path, program | {"shaders": list(map(self.shaders.index, program["shaders"]))})
         cost = sum(dispatch["cost"] for dispatch in program["dispatches"])
         check = {"inputs": self._tensors(inputs), "outputs": self._tensors(outputs)}
         return {"name": name, "network": network, "program": path, "cost": cost, "check": check}

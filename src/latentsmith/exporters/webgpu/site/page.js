@@ -26,6 +26,8 @@ let modelOptions = "";
 let hasGenerated = false;
 /** @type {AbortController | undefined} Set while there is work to cancel. */
 let working;
+/** Where the latest job reports. A model downloads its image encoder in a later job than the one that loaded it. */
+let status = generating;
 
 function unload() {
   model?.dispose();
@@ -35,10 +37,9 @@ function unload() {
 
 /**
  * The weights are downloaded for the first job, so a visit alone costs no data.
- * @param {Status} status
  * @param {AbortSignal} signal
  */
-async function loaded(status, signal) {
+async function loaded(signal) {
   const options = loadOptions();
   if (JSON.stringify(options) !== modelOptions) unload();
   if (model) return model;
@@ -60,13 +61,14 @@ async function loaded(status, signal) {
 }
 
 /**
- * @param {Status} status
+ * @param {Status} place
  * @param {HTMLButtonElement} begin
  * @param {HTMLButtonElement} stop
  * @param {(signal: AbortSignal) => Promise<void>} job
  * @param {string} [ifUnfinished] What else to say then.
  */
-async function work(status, begin, stop, job, ifUnfinished = "") {
+async function work(place, begin, stop, job, ifUnfinished = "") {
+  status = place;
   working = new AbortController();
   const { signal } = working;
   Object.assign(stop, { disabled: false, hidden: false });
@@ -99,7 +101,7 @@ async function generate(settings, signal) {
   const given = await Promise.all(
     [start, references].map((tray) => Promise.all(tray.pictures.map((each) => fitImage(each, size, { signal })))),
   );
-  const ready = await loaded(generating, signal);
+  const ready = await loaded(signal);
   generating.busy(hasGenerated ? "Reading the prompt" : "Preparing the GPU, which only the first image waits for");
   const began = performance.now();
   history.beginPreviews();
@@ -136,17 +138,19 @@ form.addEventListener("submit", (event) => {
   const job = (/** @type {AbortSignal} */ signal) => generate(settings, signal);
   work(generating, button("generate"), button("cancel"), job, `The seed was ${settings.seed}.`);
 });
+// Safari ends a composition, as of Japanese, before it tells of the key that ended it.
+const isComposing = (/** @type {KeyboardEvent} */ event) => event.isComposing || event.keyCode === 229;
 fields.prompt.addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return;
   event.preventDefault();
   form.requestSubmit();
 });
 document.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.isComposing) working?.abort();
+  if (event.key === "Escape" && !isComposing(event)) working?.abort();
 });
 button("cancel").onclick = button("stop").onclick = () => working?.abort();
 button("test").onclick = () =>
-  work(testing, button("test"), button("stop"), async (signal) => testDevice(await loaded(testing, signal), signal));
+  work(testing, button("test"), button("stop"), async (signal) => testDevice(await loaded(signal), signal));
 button("forget").onclick = async () => {
   unload();
   await forget();

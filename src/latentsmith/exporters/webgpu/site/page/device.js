@@ -31,6 +31,7 @@ export async function testDevice(model, signal) {
   const adapter = model.adapter.name + (model.adapter.isEmulated ? " (emulated)" : "");
   testing.busy(`Testing ${adapter}`);
   const onCheck = (/** @type {Check} */ check) => {
+    testing.busy(`Testing ${adapter}`); // A download may have taken its place.
     const row = Object.assign(rows.insertRow(), { className: check.fault ? "failed" : "" });
     for (const text of cellsOf(check)) row.insertCell().textContent = text;
   };

@@ -1,12 +1,14 @@
 // What `load` fetches of an export, and how much of that this browser has kept or has room for.
 
 /** @import { Parts } from "./download.js" */
-/** @import { Manifest, Program } from "./types.js" */
+/** @import { Manifest, Program, Shaders } from "./types.js" */
 
 import { bytesOf, inParallel, readText } from "./download.js";
 import { stagesOf } from "./manifest.js";
 import { inWords } from "./numbers.js";
 import { weightParts } from "./weights.js";
+
+const SHADERS = "shaders.json";
 
 /**
  * The programs by their stages' names, the kernels by their paths, and the bytes of both that are not in the cache.
@@ -17,7 +19,7 @@ import { weightParts } from "./weights.js";
  */
 export async function readCode(folder, manifest, cache, signal) {
   const stages = stagesOf(manifest);
-  const kernels = Object.keys(manifest.files).filter((path) => path.startsWith("kernels/"));
+  const wgsl = Object.keys(manifest.files).filter((path) => path === SHADERS || path.startsWith("kernels/"));
   /** @type {Record<string, string>} */
   const texts = {};
   let unkept = 0;
@@ -26,10 +28,14 @@ export async function readCode(folder, manifest, cache, signal) {
     texts[path] = text;
     if (!isKept) unkept += text.length;
   };
-  await inParallel([...stages.map((stage) => stage.program), ...kernels], read, signal);
+  await inParallel([...stages.map((stage) => stage.program), ...wgsl], read, signal);
   /** @type {Record<string, Program>} */
   const programs = Object.fromEntries(stages.map(({ name, program }) => [name, JSON.parse(texts[program])]));
-  return { programs, kernels: Object.fromEntries(kernels.map((path) => [path, texts[path]])), unkept };
+  if (manifest.format === 1) return { programs, kernels: texts, unkept };
+  /** @type {Shaders} */
+  const { kernels, shaders } = JSON.parse(texts[SHADERS]);
+  for (const program of Object.values(programs)) program.shaders = program.shaders.map((place) => shaders[+place]);
+  return { programs, kernels, unkept };
 }
 
 /**

@@ -99,6 +99,13 @@ export interface Shader {
   variants: string[];
 }
 
+/** shaders.json. Format 1 has each kernel as a file, and each shader in its program. */
+export interface Shaders {
+  /** By paths such as "kernels/linear.wgsl". */
+  kernels: Record<string, string>;
+  shaders: Shader[];
+}
+
 export interface Dispatch {
   shader: number;
   /** Slots, and after the last slot, banks. */
@@ -115,6 +122,7 @@ export interface Program {
   slots: number[];
   inputs: Record<string, Port>;
   outputs: Record<string, Port>;
+  /** In its file, each is a place in the list of `Shaders`. */
   shaders: Shader[];
   dispatches: Dispatch[];
   /** Set if it can store activations in float16: the sizes of the slots then, and the decibels that PyTorch finds kept. */
