@@ -44,6 +44,8 @@ export async function measure({ module, site, memory, idle }) {
 /** Cache storage in a folder, as a browser has it on its disk. */
 async function cachesIn(folder) {
   const { readFile, rm, writeFile } = await import("node:fs/promises");
+  const { createReadStream, openAsBlob } = await import("node:fs");
+  const { Readable } = await import("node:stream");
   const keys = new Map();
   const addressOf = (key) => key.url ?? String(key);
   const pathOf = (key) => `${folder}/${encodeURIComponent(addressOf(key))}`;
@@ -57,11 +59,10 @@ async function cachesIn(folder) {
     match: async (key) =>
       keys.get(addressOf(key)) && {
         text: () => readFile(pathOf(key), "utf8"),
-        arrayBuffer: async () => {
-          const { buffer, byteOffset, length } = await readFile(pathOf(key));
-          return buffer.byteLength === length ? buffer : buffer.slice(byteOffset, byteOffset + length);
+        get body() {
+          return Readable.toWeb(createReadStream(pathOf(key)));
         },
-        blob: async () => (await import("node:fs")).openAsBlob(pathOf(key)),
+        blob: () => openAsBlob(pathOf(key)),
       },
   };
   return { has: async () => keys.size > 0, open: async () => cache };

@@ -296,16 +296,13 @@ export class Parts {
     const url = addressOf(part, this.folder);
     const kept = await this.cache
       ?.match(url)
-      .then((response) => response?.arrayBuffer())
+      .then((response) => response && bodyOf(response, part.bytes))
       .catch(() => undefined);
     signal?.throwIfAborted();
-    if (
-      kept?.byteLength === part.bytes &&
-      (this.#sound.has(part.sha256) || (await matches(new Uint8Array(kept), part)))
-    ) {
+    if (kept?.length === part.bytes && (this.#sound.has(part.sha256) || (await matches(kept, part)))) {
       this.#sound.add(part.sha256);
       onBytes(part.bytes);
-      return new Uint8Array(kept);
+      return kept;
     }
     if (kept) await this.cache?.delete(url).catch(() => {});
     const bytes = await withRetries(() => download(url, part, onBytes, signal), signal);
@@ -340,6 +337,21 @@ export class Parts {
     }
     return whole.buffer;
   }
+}
+
+/**
+ * With `arrayBuffer()`, Chromium's memory grew by up to 0.7 GB in one pass of a denoiser before it was collected.
+ * @param {Response} response
+ * @param {number} most A longer body is an error.
+ */
+async function bodyOf(response, most) {
+  const [bytes, reader] = [new Uint8Array(most), response.body?.getReader()];
+  let length = 0;
+  for (let chunk = await reader?.read(); chunk?.value; chunk = await reader?.read()) {
+    bytes.set(chunk.value, length);
+    length += chunk.value.length;
+  }
+  return bytes.subarray(0, length);
 }
 
 /**
