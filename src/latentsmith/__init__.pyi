@@ -13,7 +13,7 @@ from latentsmith.precompute.embed import Embeddings
 from latentsmith.precompute.embedding_files import read_embeddings as read_embeddings
 from latentsmith.precompute.job import CacheSummary
 from latentsmith.preflight.summary import CheckSummary
-from latentsmith.sharing.publish import PublishSummary
+from latentsmith.sharing.upload import PublishSummary
 from latentsmith.training.train import TrainSummary
 from typing import Any, Literal
 import os
@@ -173,7 +173,9 @@ def export(
     clip_skip: int | None = ..., max_token_length: Literal[75, 150, 225] | None = ...,
     spacing: Literal['leading', 'trailing', 'linspace'] | None = ..., no_verify: bool = ..., dtype: _Dtype | None = ...,
     size: str | int | tuple[int, int] | Sequence[str | int | tuple[int, int]] = ..., bits: int | None = ...,
-    device: str | None = ..., weights_url: str | None = ..., rank: int | None = ..., no_training_metadata: bool = ...,
+    device: str | None = ..., weights_url: str | None = ..., text_encoder_bits: int | None = ...,
+    denoiser_bits: int | None = ..., references: int | None = ..., title: str | None = ..., trigger: str | None = ...,
+    example: str | Sequence[str] = ..., rank: int | None = ..., no_training_metadata: bool = ...,
     components: str | Sequence[str] = ..., batch_size: int | None = ...,
     attention: Literal['original', 'split-einsum', 'split-einsum-v2'] | None = ...,
     layout: Literal['apple', 'comfy'] | None = ..., target_psnr: float | int | None = ..., chunks: bool = ...,
@@ -189,10 +191,10 @@ def inspect(
 
 def publish(
     run: _Path, *, to: str, public: bool = ..., lora: _Path | None = ..., no_previews: bool = ...,
-    base_model: str | None = ..., license: str | None = ..., force: bool = ..., dry_run: bool = ...,
-    on_event: _Listener | None = ..., stop: _Stop | None = ...
+    weights_to: str | None = ..., base_model: str | None = ..., license: str | None = ..., force: bool = ...,
+    dry_run: bool = ..., on_event: _Listener | None = ..., stop: _Stop | None = ...
 ) -> PublishSummary:
-    """Upload a run's LoRA, its previews and a model card to the Hub. A new repository is private unless `public`."""
+    """Upload a run's LoRA and a model card to the Hub, or a WebGPU export as a Space. It is private unless `public`."""
 
 def compile(
     export: _Path, *, no_verify: bool = ..., on_event: _Listener | None = ..., stop: _Stop | None = ...
