@@ -4,11 +4,9 @@
 /** @import { Manifest, Program, Shaders } from "./types.js" */
 
 import { bytesOf, inParallel, readText } from "./download.js";
-import { stagesOf } from "./manifest.js";
+import { SHADERS, stagesOf } from "./manifest.js";
 import { inWords } from "./numbers.js";
 import { weightParts } from "./weights.js";
-
-const SHADERS = "shaders.json";
 
 /**
  * The programs by their stages' names, the kernels by their paths, and the bytes of both that are not in the cache.

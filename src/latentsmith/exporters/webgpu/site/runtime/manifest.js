@@ -6,6 +6,7 @@ import { LatentsmithError, requireInput } from "./errors.js";
 import { sum } from "./numbers.js";
 
 const FORMAT = 2;
+export const SHADERS = "shaders.json";
 export const STRENGTH = 0.75; // The default, as in `sample`.
 const PART_BYTES = 24 * 2 ** 20;
 const BINDING_BYTES = 128 * 2 ** 20;

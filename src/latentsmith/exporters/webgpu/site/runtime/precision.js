@@ -8,6 +8,7 @@
 /** @import { Weights } from "./weights.js" */
 
 import { LatentsmithError, requireInput } from "./errors.js";
+import { SHADERS } from "./manifest.js";
 import { decibelsOf, sum } from "./numbers.js";
 import { Session } from "./session.js";
 
@@ -167,9 +168,10 @@ export class Precisions {
       fast: async () => this.asked === "float16" || (await time("float16")) <= TIE * (await time("float32")),
       right: async () => (await measure(inPrecision(program, "float16"), match)) >= markOf(program, "float16"),
     };
+    const code = [manifest.files[stage.program], manifest.files[SHADERS]];
     try {
       for (const [name, trial] of Object.entries(trials)) {
-        const key = `float16 is ${name}: ${[manifest.files[stage.program], this.asked, opening.variant ?? kernels.forced]}`;
+        const key = `float16 is ${name}: ${[code, this.asked, opening.variant ?? kernels.forced]}`;
         if (kernels.store.recall(key) === undefined) kernels.store.remember(key, await trial());
         if (!kernels.store.recall(key)) return false;
       }
