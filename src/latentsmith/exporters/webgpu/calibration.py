@@ -18,14 +18,14 @@ LARGE_PARAMETERS, BATCH = 10**9, 4  # A denoiser that is larger takes one image 
 FITTING_LEVELS, HELD_OUT_LEVELS = (0.0, 0.3, 0.6, 0.9), (0.1, 0.45, 0.8)  # As shares of the model's own steps.
 
 
-class Batch(NamedTuple):
+class CalibrationBatch(NamedTuple):
     """Inputs, and what the network gives for them before it is rounded."""
 
     inputs: Tensors
     outputs: Tensors
 
-    def at(self, rows: slice) -> "Batch":
-        return Batch(*({name: each[rows] for name, each in tensors.items()} for tensors in self))
+    def at(self, rows: slice) -> "CalibrationBatch":
+        return CalibrationBatch(*({name: each[rows] for name, each in tensors.items()} for tensors in self))
 
 
 @dataclass
@@ -35,25 +35,25 @@ class Calibration(ABC):
     passes = 1  # Of the network, in `fitting`.
 
     @abstractmethod
-    def fitting(self) -> Batch: ...
+    def fitting(self) -> CalibrationBatch: ...
 
     @abstractmethod
-    def held_out(self) -> Batch: ...
+    def held_out(self) -> CalibrationBatch: ...
 
     @abstractmethod
     def parts(self, inputs: Tensors, outputs: Tensors) -> list[torch.Tensor]:
         """What is scored by itself, each as (rows, features)."""
 
-    def errors(self, batch: Batch, outputs: Tensors) -> list[torch.Tensor]:
+    def errors(self, batch: CalibrationBatch, outputs: Tensors) -> list[torch.Tensor]:
         pairs = zip(self.parts(batch.inputs, outputs), self.parts(*batch), strict=True)
         return [relative_errors(found, exact.to(found.device)) for found, exact in pairs if len(exact)]
 
-    def decibels(self, batch: Batch) -> float:
+    def decibels(self, batch: CalibrationBatch) -> float:
         """Of the network as it now computes, in the part where it is worst."""
         return min(map(decibels, self.errors(batch, self._run(batch.inputs).outputs)))
 
-    def _run(self, inputs: Tensors) -> Batch:
-        return Batch(inputs, require_finite(self.stage.name, self.stage.run(inputs)))
+    def _run(self, inputs: Tensors) -> CalibrationBatch:
+        return CalibrationBatch(inputs, require_finite(self.stage.name, self.stage.run(inputs)))
 
 
 @dataclass
@@ -62,10 +62,10 @@ class TextCalibration(Calibration):
     held_out_prompts: Sequence[str]
     length: int = TOKENS
 
-    def fitting(self) -> Batch:
+    def fitting(self) -> CalibrationBatch:
         return self._run(self._tokens(self.fitting_prompts))
 
-    def held_out(self) -> Batch:
+    def held_out(self) -> CalibrationBatch:
         return self._run(self._tokens(self.held_out_prompts))
 
     def parts(self, inputs: Tensors, outputs: Tensors) -> list[torch.Tensor]:
@@ -90,16 +90,16 @@ class DenoiserCalibration(Calibration):
 
     passes = len(FITTING_LEVELS)
 
-    def fitting(self) -> Batch:
+    def fitting(self) -> CalibrationBatch:
         return self._draw(self.fitting_text, FITTING_LEVELS, seed=1)
 
-    def held_out(self) -> Batch:
+    def held_out(self) -> CalibrationBatch:
         return self._draw(self.held_out_text, HELD_OUT_LEVELS, seed=2)
 
     def parts(self, inputs: Tensors, outputs: Tensors) -> list[torch.Tensor]:
         return [outputs["prediction"].flatten(2).flatten(0, 1)]
 
-    def _draw(self, text: Tensors, levels: Sequence[float], seed: int) -> Batch:
+    def _draw(self, text: Tensors, levels: Sequence[float], seed: int) -> CalibrationBatch:
         """The model draws its own latents: each level noises its last estimate afresh, and takes the next prompts."""
         example, generator = self.stage.inputs, torch.Generator().manual_seed(seed)
         count = 1 if sum(each.numel() for each in self.stage.module.parameters()) > LARGE_PARAMETERS else BATCH
@@ -113,7 +113,7 @@ class DenoiserCalibration(Calibration):
             inputs |= {"latents": latents * step.input_scale, "time": torch.full((count,), float(step.time))}
             batches.append(self._run(inputs))
             clean = step.estimate[0] * latents + step.estimate[1] * batches[-1].outputs["prediction"]
-        return Batch(*(joined(each, 0) for each in zip(*batches, strict=True)))
+        return CalibrationBatch(*(joined(each, 0) for each in zip(*batches, strict=True)))
 
     def _schedule(self) -> Schedule:
         defaults, cells = self.family.defaults, math.prod(self.stage.inputs["latents"].shape[2:])

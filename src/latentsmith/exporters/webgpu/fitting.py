@@ -22,7 +22,7 @@ GRIDS = tuple(product((-0.6, 0.2, 1.0), (-0.33, 0.0, 0.33)))
 CACHED_OUTPUTS = 2048  # A CPU fits this many at once, so that a group's work stays in its cache.
 
 
-class Moments(NamedTuple):
+class InputMoments(NamedTuple):
     """Of a layer's inputs, in the order of `flatten`, on the CPU. H is about diag(own) + directions·directionsᵀ."""
 
     squares: torch.Tensor  # (groups, GROUP): H's diagonal.
@@ -30,7 +30,7 @@ class Moments(NamedTuple):
     directions: torch.Tensor  # (groups, GROUP, directions).
 
     @classmethod
-    def of(cls, squares: torch.Tensor, rows: torch.Tensor) -> "Moments":
+    def of(cls, squares: torch.Tensor, rows: torch.Tensor) -> "InputMoments":
         """From the inputs' sums of squares, and rows of them that are scaled to have about the same sums."""
         greatest = squares.max().clamp(min=1e-30)
         squares, rows = in_groups(squares[None] / greatest)[0], in_groups(rows.float() / greatest.sqrt()).flatten(1)
@@ -44,7 +44,7 @@ class Moments(NamedTuple):
         return cls(squares, (squares - directions.square().sum(2)).clamp(min=0) + DAMPING * squares, directions)
 
 
-def fit(weight: torch.Tensor, moments: Moments, bits: int) -> Quantized:
+def fit(weight: torch.Tensor, moments: InputMoments, bits: int) -> Quantized:
     """It works on the weight's device. The groups that matter most go first, while others are left to correct them."""
     order = moments.squares.sum(1).argsort(descending=True, stable=True)
     directions = moments.directions[order]

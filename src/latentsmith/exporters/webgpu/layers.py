@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from latentsmith.events.jobs import check_stop
-from latentsmith.exporters.webgpu.fitting import Moments
+from latentsmith.exporters.webgpu.fitting import InputMoments
 from latentsmith.exporters.webgpu.matrices import Quantized, bits_for, flatten, stored_weight
 
 Layer = nn.Linear | nn.Conv2d
@@ -31,8 +31,8 @@ class Inputs:
         self.squares.append(rows.square().sum(0).cpu())
         self.rows.append((rows[kept.to(rows.device)] * (len(rows) / len(kept)) ** 0.5).bfloat16().cpu())
 
-    def moments(self) -> Moments:
-        return Moments.of(torch.stack(self.squares).sum(0), torch.cat(self.rows))
+    def moments(self) -> InputMoments:
+        return InputMoments.of(torch.stack(self.squares).sum(0), torch.cat(self.rows))
 
 
 def quantizable(network: nn.Module, bits: int) -> list[Layer]:

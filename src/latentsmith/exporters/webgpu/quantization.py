@@ -12,8 +12,14 @@ from latentsmith.encoders.base import TextEncoder
 from latentsmith.errors import LatentsmithError
 from latentsmith.events import jobs
 from latentsmith.exporters.common.capture import Stage, Tensors
-from latentsmith.exporters.webgpu.calibration import Batch, Calibration, DenoiserCalibration, TextCalibration, joined
-from latentsmith.exporters.webgpu.fitting import Moments, fit
+from latentsmith.exporters.webgpu.calibration import (
+    Calibration,
+    CalibrationBatch,
+    DenoiserCalibration,
+    TextCalibration,
+    joined,
+)
+from latentsmith.exporters.webgpu.fitting import InputMoments, fit
 from latentsmith.exporters.webgpu.layers import Layer, blame, quantizable, rounded_as, watching
 from latentsmith.exporters.webgpu.matrices import BITS, Matrix, Quantized, Rounding, address, stored_weight
 from latentsmith.exporters.webgpu.prompts import Prompts
@@ -62,8 +68,8 @@ class Fitted(NamedTuple):
     layers: dict[Layer, Quantized]
     decibels: float
     raised: dict[Layer, int]  # The bytes that each adds.
-    held_out: Batch
-    fitting: Batch
+    held_out: CalibrationBatch
+    fitting: CalibrationBatch
 
 
 class Outcome(NamedTuple):
@@ -164,7 +170,7 @@ def quantize(calibration: Calibration, bits: int, spare: int = 0) -> Fitted:
     return Fitted(layers, decibels, raised, held_out, fitting)
 
 
-def _fit_layers(name: str, moments: Mapping[Layer, Moments], bits: int) -> dict[Layer, Quantized]:
+def _fit_layers(name: str, moments: Mapping[Layer, InputMoments], bits: int) -> dict[Layer, Quantized]:
     layers = {}
     with jobs.progress_bar(f"Rounding {name} to {bits} bits", len(moments)) as bar:
         for layer, each in moments.items():
@@ -173,7 +179,9 @@ def _fit_layers(name: str, moments: Mapping[Layer, Moments], bits: int) -> dict[
     return layers
 
 
-def _blame(calibration: Calibration, fitting: Batch, layers: Mapping[Layer, Quantized]) -> dict[Layer, float]:
+def _blame(
+    calibration: Calibration, fitting: CalibrationBatch, layers: Mapping[Layer, Quantized]
+) -> dict[Layer, float]:
     """On the middle of the fitting inputs, which for a denoiser are at middling noise."""
     stage, total = calibration.stage, len(next(iter(fitting.outputs.values())))
     count = max(int(total * BLAMED_SHARE), 1)
