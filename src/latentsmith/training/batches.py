@@ -160,13 +160,13 @@ class Batches:
             sample = self._sample(int(rows[slot % len(rows)]), RandomStream.VALIDATION, slot, 1 / count)
             yield _stack([sample._replace(quantile=torch.tensor((slot + 0.5) / count))])
 
-    def for_image(self, row: int, quantiles: Sequence[float]) -> Iterator[Batch]:
+    def for_image(self, row: int, quantiles: Sequence[float], is_captioned: bool = True) -> Iterator[Batch]:
         """Every image gets the same noise at each of these, so that their losses can be compared."""
         for slot, quantile in enumerate(quantiles):
-            sample = self._sample(row, RandomStream.VALIDATION, slot, 0)
+            sample = self._sample(row, RandomStream.VALIDATION, slot, 0, is_captioned)
             yield _stack([sample._replace(quantile=torch.tensor(quantile), weight=torch.tensor(1 / len(quantiles)))])
 
-    def _sample(self, index: int, stream: RandomStream, slot: int, weight: float) -> Batch:
+    def _sample(self, index: int, stream: RandomStream, slot: int, weight: float, is_captioned: bool = True) -> Batch:
         row, rng = self.order.manifest[index], np.random.default_rng([stream, slot, self.order.seed])
         dataset, (quantile, chance, flip, variant) = self.settings.all_datasets[row.subset], rng.random(4)
         view, caption = row.views[int(flip * len(row.views))], row.captions[int(variant * len(row.captions))]
@@ -176,7 +176,7 @@ class Batches:
             noise += self.noise_offset * torch.from_numpy(rng.standard_normal((len(noise), 1, 1), dtype=np.float32))
         clean = posterior["mean"].float() + (posterior["std"].float() * jitter if "std" in posterior else 0)
         mask = self.latents.read(view.mask)["mask"].float() if view.mask else torch.ones(clean.shape[1:])
-        is_dropped = stream == RandomStream.TRAINING and chance < dataset.caption_dropout
+        is_dropped = not is_captioned or (stream == RandomStream.TRAINING and chance < dataset.caption_dropout)
         origin = Origin(row.original_width, row.original_height, view.left, view.top)
         conditioning = with_references(
             self.captions.conditioning(view.caption(self.empty if is_dropped else caption))
