@@ -166,6 +166,10 @@ ModelYaml = Annotated[
     Location | None,
     Field(description="The original YAML of a single-file checkpoint. By default one of the same name beside it."),
 ]
+ReleaseName = Annotated[
+    str | None,
+    Field(description="The alias of the model that a single file is, such as z-image-turbo. By default the base."),
+]
 ModelsDir = Annotated[
     Location | None,
     Field(description="ComfyUI's models folder, to look in before the Hub. By default $LATENTSMITH_MODELS_DIR."),

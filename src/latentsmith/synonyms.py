@@ -13,6 +13,7 @@ SYNONYMS = {
     "base_model ckpt ckpt_name ckpt_path checkpoint sd_model dit unet unet_name",
     "vae": "ae vae_path vae_name pretrained_vae_model_name_or_path custom_vae_version",
     "text_encoder": "clip clip_l clip_g clip_name t5 t5xxl text_encoder1 text_encoder2 te_name_or_path",
+    "release": "arch variant model_type",
     "models_dir": "ckpt_dir model_dir base_directory",
     "training_adapter": "assistant_lora_path assistant_lora base_weights",
     "config": "config_file config_path dataset_config job",

@@ -61,11 +61,15 @@ def doctor(settings: DoctorSettings) -> DoctorSummary:
         longest = 60 * minutes * (1 if settings.only else ROW_SHARE)
         runner = _RowRunner(worker, Path(folder), started + 60 * minutes - SPARE_SECONDS, longest)
         workload = find_workload(settings.model, runner.scratch, settings.resolution, place, settings.dtype)
-        precision = dtype_name(choose_dtype(settings.dtype, chosen, open_model(workload.folder).text.half_dtype))
+        family = open_model(workload.folder)
+        precision = dtype_name(choose_dtype(settings.dtype, chosen, family.text.half_dtype))
         note(f"{'Timing' if speed else 'Checking'} {place}, for {minutes:g} minutes at most.")
         choices = [runner.choose(replace(workload, device=each)) for each in dict.fromkeys([place, *gpus])]
         checks = [] if speed else list(runner.check(tiny_workloads(runner.scratch, place, settings.dtype), names))
         timings = runner.time(workload, names, settings.gradient_checkpointing) if speed and not has_problem else []
+    if part := family.denoiser_class.replaces:
+        for row in (each for each in timings if each["name"] in (PLAIN, PLAIN_COMPILED)):
+            row["detail"] = f"{row['detail']} Not stock diffusers: it has latentsmith's {part}.".strip()
     failures = ["torch cannot use the NVIDIA card"] * has_problem
     failures += [f"planning for {each['name']}" for each in choices if each["status"] == "failed"]
     failures += [f"{each['name']} on {each['model']}" for each in checks if each["status"] not in ("passed", "skipped")]

@@ -118,7 +118,7 @@ def _timing(timing: Timing) -> tuple[str, ...]:
         f"{row['start_seconds']:.1f} s" if "start_seconds" in row else "",
         decimal(plan["predicted_bytes"]) if plan else "",
         decimal(row["peak_bytes"]) if "peak_bytes" in row else "",
-        "; ".join(notes + [_result(timing)] * (timing["status"] != "passed")),
+        "; ".join(notes + [_result(timing)] * (timing["status"] != "passed" or bool(timing["detail"]))),
     )
 
 

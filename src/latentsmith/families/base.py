@@ -106,6 +106,7 @@ class Denoiser(nn.Module, ABC):
     """Wraps a diffusers network, whose module paths are the ones that LoRAs and saved models use."""
 
     skips_layers: ClassVar[bool] = False  # Whether a pass may leave some out, which then have no gradients.
+    replaces: ClassVar[str] = ""  # Any part of diffusers' network that it always runs its own in place of.
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
@@ -145,6 +146,7 @@ class Family(ABC):
     usual_clip_skip: ClassVar[int] = 0  # The layer that it was trained on, from the end. 0 if it reads none.
     latent_statistics: ClassVar[tuple[str, ...]] = ()  # The keys of a VAE's config that its diffusers pipeline reads.
     packing: ClassVar[int] = 1  # The denoiser folds this many latent cells, squared, into a token.
+    quantizes_badly: ClassVar[bool] = False  # If so, its denoiser is offloaded before it is quantized.
 
     def __init__(self, model_files: ModelFiles, suggest: Suggest | None = None) -> None:
         self.model_files, self._suggest = model_files, suggest

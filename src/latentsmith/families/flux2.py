@@ -71,7 +71,6 @@ DEV_INDEX = pipeline_index(
     transformers={"text_encoder": "Mistral3ForConditionalGeneration", "tokenizer": "PixtralProcessor"},
 )
 RESTRICTED = Licence("the FLUX Non-Commercial License", is_gated=True, caveat=NON_COMMERCIAL)
-DISTILLED = "has the shapes of base and distilled klein alike. If it is distilled, sample with --steps 4 --guidance 1."
 
 
 def _release(alias: str, index: Config, heads: int, double: int, single: int, text: Config) -> Release:
@@ -83,8 +82,12 @@ def _release(alias: str, index: Config, heads: int, double: int, single: int, te
     }
     is_dev = index is DEV_INDEX
     kind = {"_class_name": "Flux2Transformer2DModel", "in_channels": 128, "guidance_embeds": is_dev}
-    caveat, parts = "" if is_dev else DISTILLED, {"text_encoder": text, "vae": vae(PARTS["vae"], 32)}
-    return Release(alias, kind | sizes, index, bfl.SHIFTED_SCHEDULE, {"sample_size": 1024}, caveat, parts)
+    parts = {"text_encoder": text, "vae": vae(PARTS["vae"], 32)}
+    return Release(alias, kind | sizes, index, bfl.SHIFTED_SCHEDULE, {"sample_size": 1024}, parts=parts)
+
+
+def _and_distilled(base: Release) -> tuple[Release, Release]:
+    return base, base._replace(alias=f"{base.alias}-distilled", pipeline=base.pipeline | {"is_distilled": True})
 
 
 def _job_names(arch: str, file: str, versions: tuple[str, ...], double: int, single: int) -> JobNames:
@@ -201,8 +204,12 @@ class Flux2Klein(Flux2):
     licences: ClassVar = {alias: APACHE if "4b" in alias else RESTRICTED for alias in aliases}
     language_model, prompt_config = "qwen3", KLEIN_PROMPT
     releases = (
-        _release("klein-4b", KLEIN_INDEX, heads=24, double=5, single=20, text=qwen3(2560, 9728, is_tied=True)),
-        _release("klein-9b", KLEIN_INDEX, heads=32, double=8, single=24, text=qwen3(4096, 12288, is_tied=False)),
+        *_and_distilled(
+            _release("klein-4b", KLEIN_INDEX, heads=24, double=5, single=20, text=qwen3(2560, 9728, is_tied=True))
+        ),
+        *_and_distilled(
+            _release("klein-9b", KLEIN_INDEX, heads=32, double=8, single=24, text=qwen3(4096, 12288, is_tied=False))
+        ),
     )
     tiny_release = _tiny_klein()
     job_names = (

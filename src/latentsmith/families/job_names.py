@@ -11,6 +11,7 @@ class JobNames(NamedTuple):
     file: str | None = None  # The denoiser that ai-toolkit seeks in a folder.
     repacks: Mapping[str, str] = {}  # The alias to open for a `name_or_path` that holds only ComfyUI's files.
     matches_target: bool = False  # Its default for `match_target_res`.
+    reads_extras: bool = False  # Whether it takes the VAE and the text encoder from `extras_name_or_path`.
     module: str | None = None  # musubi-tuner's `network_module`, without its package.
     versions: tuple[str, ...] = ()  # Its `model_version`, if that module has several. The default has "" too.
     blocks: float = 1  # The `blocks_to_swap` that would be all of them.

@@ -72,8 +72,6 @@ RAW = Release(
     INDEX,
     bfl.PLAIN_SCHEDULE | SHIFT | {"use_dynamic_shifting": True},
     vae={},
-    caveat="has the shapes of Krea 2 Raw and Turbo alike, and is given Raw's shift. If it is Turbo, sample with "
-    f"--steps 8 --guidance 1, and train with --training-adapter {TURBO_ADAPTER}.",
     parts={"text_encoder": qwen3_vl(2560, 9728, is_tied=True), "vae": VAE},
 )
 LICENCE = Licence(

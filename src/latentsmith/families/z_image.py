@@ -59,17 +59,15 @@ INDEX = pipeline_index(
     transformers={"text_encoder": "Qwen3ForCausalLM", "tokenizer": "Qwen2TokenizerFast"},
 )
 MULTIPLE = 32  # Learned tokens fill the text, and the image, up to this.
-TURBO_SHIFT = 3.0  # The base model's is 6, and no other config differs. ComfyUI gives either one this.
+TURBO_SHIFT = 3.0  # No other config differs from the base model's.
 TURBO_ADAPTER = "ostris/zimage_turbo_training_adapter/zimage_turbo_training_adapter_v2.safetensors"
 BASE = Release(
     "z-image",
     TRANSFORMER | {"axes_lens": z_image.POSITIONS},  # The class's other defaults are the released model's.
-    INDEX | {"_is_distilled": False},  # diffusers passes over a key that starts so.
-    bfl.PLAIN_SCHEDULE | {"shift": TURBO_SHIFT},
+    INDEX,
+    bfl.PLAIN_SCHEDULE | {"shift": 6.0},
     flux1.VAE,
-    "has the shapes of Z-Image and of its Turbo alike. If it is Turbo, sample with --steps 8 --guidance 1, and train "
-    f"with --training-adapter {TURBO_ADAPTER}.",
-    {"text_encoder": qwen3(2560, 9728, is_tied=True), "vae": flux1.SIZES["vae"]},
+    parts={"text_encoder": qwen3(2560, 9728, is_tied=True), "vae": flux1.SIZES["vae"]},
 )
 
 
@@ -109,6 +107,8 @@ class ZImageDenoiser(Denoiser):
 
     It takes each sample unpadded, and fills its text and its image up to multiples of 32 with learned tokens.
     """
+
+    replaces = "attention processor"
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__(network)
@@ -178,16 +178,17 @@ class ZImage(Family):
     licences: ClassVar = dict.fromkeys(aliases, APACHE)
     denoiser_class, masked_denoiser_class = ZImageDenoiser, MaskedZImageDenoiser
     denoiser_folder, state_dict_adapter, lora_formats = "transformer", z_image.TRANSFORMER, LORA_FORMATS
-    releases = (BASE, BASE._replace(alias="z-image-turbo", pipeline=INDEX))
+    releases = (BASE, BASE._replace(alias="z-image-turbo", scheduler=BASE.scheduler | {"shift": TURBO_SHIFT}))
     lora_targets = r"layers\.\d+\.(attention|feed_forward)\..*"  # musubi-tuner's: no refiner, and no modulation.
     # The rank and the rate are both musubi-tuner's (docs/zimage.md) and ai-toolkit's, and the most steps are the
     # latter's. That fewer images get klein's steps is our rule.
     training_recipe = TrainingRecipe(
         source="after ai-toolkit's for Z-Image", rank=32, lr=1e-4, steps=400, steps_per_image=40, max_steps=3000
     )
-    job_names = (JobNames(("zimage",), module="lora_zimage", blocks=30),)
+    job_names = (JobNames(("zimage",), reads_extras=True, module="lora_zimage", blocks=30),)
     latent_statistics = ("shift_factor",)
     packing = 2
+    quantizes_badly = True  # By the reports of OneTrainer's users (issues 1269 and 1280), of int8 above all.
 
     @classmethod
     def recognises(cls, configs: Configs) -> bool:
@@ -204,13 +205,9 @@ class ZImage(Family):
     def text_width(cls, denoiser: Config) -> object:
         return denoiser.get("cap_feat_dim", 2560)
 
-    @property
-    def _is_turbo(self) -> bool:
-        return bool(self.pipeline_config.get("_is_distilled", self.scheduler_config.get("shift") == TURBO_SHIFT))
-
     def _defaults(self) -> ModelDefaults:
         """The model cards' guidance is 0 and 4, which diffusers' pipeline counts from 0 where we count from 1."""
-        if self._is_turbo:
+        if self.scheduler_config.get("shift") == TURBO_SHIFT:
             return ModelDefaults(self.native_resolution, steps=8, guidance=1.0, training_adapter=TURBO_ADAPTER)
         return ModelDefaults(self.native_resolution, steps=50, guidance=5.0, distilled="z-image-turbo")
 

@@ -17,26 +17,28 @@ from latentsmith.checkpoints.text_encoders import ENCODERS, MODEL_TYPES
 from latentsmith.errors import LatentsmithError, some
 from latentsmith.events.jobs import note
 from latentsmith.families.base import Family, Release, has_part
+from latentsmith.models import releases
 from latentsmith.models.comfy_folder import ComfyFolder
 from latentsmith.weights.component import PROCESSOR, Component, tokenizer_folder
 from latentsmith.weights.ggml_names import ARCHITECTURE
-from latentsmith.weights.loader import check_weights
+from latentsmith.weights.loader import check_weights, stock_meta_model
 from latentsmith.weights.locator import ModelFiles, ModelLocation
 from latentsmith.weights.modular import INDEX, as_pipeline, is_pipeline_folder
 from latentsmith.weights.repository import Folder, Repository
 from latentsmith.weights.single_file import Config, Documents, FallbackRepo, FilePart, SingleFile
 
 SCHEDULER = "scheduler/scheduler_config.json"
+LONE_DENOISER = "transformer"
 ENCODER_FOLDERS = ("text_encoder", "text_encoder_2")
 # A VAE's file has none of these.
 LATENT_SETTINGS = ("scaling_factor", "shift_factor", "latents_mean", "latents_std", "batch_norm_eps", "sample_size")
-# These tell families, and their releases, apart.
-KIND = ("_class_name", "guidance_embeds", "time_cond_proj_dim", "addition_embed_type", "flow_map")
 TOKENIZER_ADVICE = (
     "give --text-encoder as a folder with its tokenizer. ComfyUI's files have none that can be used, and a tokenizer "
     "is a few megabytes, downloaded once"
 )
+VAE_ADVICE = "give one with --vae"
 Slots = dict[str, str]  # The class of each text encoder of a pipeline, by its folder.
+Parts = dict[str, Component]
 
 
 class ModelLoader:
@@ -57,6 +59,8 @@ class ModelLoader:
         repository = self._found.repository
         if self._found.model_yaml:
             raise LatentsmithError(f"--model-yaml is for single-file checkpoints. {repository.name} has its configs.")
+        if self._found.release:
+            note(f"{repository.name} has its own configs, so --release is not used.")
         parts = self._given_encoders(_slots(index := repository.read_json(INDEX)))
         for folder, part in parts.items():
             tokenizer = part.tokenizer or Component(repository, tokenizer_folder(folder, index))
@@ -66,6 +70,24 @@ class ModelLoader:
             parts["vae"] = self._given_vae(self._found.vae, _latent_settings(own))
         return ModelFiles(repository, self._found.named, parts, self._found.loras)
 
+    def lone_denoiser(self) -> tuple[type[Family], ModelFiles]:
+        """A folder that has only `transformer/`, as ai-toolkit saves one. The rest is found as for a single file."""
+        found, denoiser = self._found, Component(self._found.repository, LONE_DENOISER)
+        config = dict(stock_meta_model(denoiser.config, denoiser).config) | denoiser.config  # With its defaults.
+        like = releases.candidates(self._families, config)
+        like = [each for each in like if each.family.recognises({**each.release.parts, LONE_DENOISER: config})]
+        if found.model_yaml or not like:
+            raise found.repository.missing(INDEX)
+        family, release = chosen = releases.choose(found.repository.name, like, found.release)
+        if not found.release:
+            releases.note_twins(found.repository.name, chosen)
+        hub = family.aliases[release.alias]
+        configs = {INDEX: release.pipeline, SCHEDULER: release.scheduler}
+        own = Documents(found.repository.name, {name: json.dumps(each).encode() for name, each in configs.items()})
+        vae = self._given_vae(found.vae, release.vae) if found.vae else self._fallback(hub, "vae", VAE_ADVICE)
+        parts = {LONE_DENOISER: denoiser, "vae": vae} | self._encoders({}, own, release.pipeline, hub)
+        return family, ModelFiles(own, found.named, parts, found.loras)
+
     def single_file(self, file: SingleFile) -> tuple[type[Family], ModelFiles]:
         if (checkpoint := self._open(file)).unsupported:
             raise LatentsmithError(checkpoint.unsupported)
@@ -74,29 +96,32 @@ class ModelLoader:
                 f"{file.name} holds {_listed(checkpoint)}, and a model needs one denoiser. "
                 "A VAE goes after --vae, and a text encoder after --text-encoder."
             )
-        family, release = self._release(denoisers[0], checkpoint)
+        like = self._candidates(denoisers[0], checkpoint)
+        family, release = chosen = releases.choose(file.name, like, self._found.release)
         _check_inputs(denoisers[0])
         hub = family.aliases[release.alias]
         self._pipelines = self._pipelines or [FallbackRepo(hub, self._connect)]
         source = self._configs_of(denoisers[0], family.denoiser_folder, checkpoint)
-        if release.caveat and not source:
-            note(f"{file.name} {release.caveat}")
         assumed = {key: value for key, value in release.denoiser.items() if key == "sample_size"}
         denoiser = self._part(denoisers[0], family.denoiser_folder, source, assumed)
         original = self._original(file, denoiser.config, family)
         index = source.read_json(INDEX) if source else release.pipeline
         scheduler = source.read_json(SCHEDULER) if source and SCHEDULER in source.files else release.scheduler
+        if self._found.release:
+            index, scheduler = releases.as_released(chosen, index, scheduler)
+        elif not source:
+            releases.note_twins(file.name, chosen)
         scheduler = scheduler | _marked(checkpoint)
 
         parts: dict[str, Component] = {denoiser.folder: replace(denoiser, overrides=original.unet)}
-        parts |= self._encoders(checkpoint, index, hub)
+        parts |= self._encoders(self._used_encoders(checkpoint, index), checkpoint.documents, index, hub)
         if self._found.vae:
             parts["vae"] = self._given_vae(self._found.vae, release.vae)
         elif held := checkpoint.of(family.vae_adapter):
             parts["vae"] = self._held(held[0], "vae", checkpoint, release.vae)
         else:
             _check_channels(denoiser, release)
-            parts["vae"] = self._fallback(hub, "vae", "give one with --vae")
+            parts["vae"] = self._fallback(hub, "vae", VAE_ADVICE)
         parts["vae"] = replace(parts["vae"], overrides=original.vae)
         _note_unread(file, checkpoint.unread)
         for folder, sizes in release.parts.items():
@@ -153,29 +178,17 @@ class ModelLoader:
     def _open(self, file: SingleFile) -> SingleFileCheckpoint:
         return open_checkpoint(file, (*self._denoisers, *self._vaes, *ENCODERS))
 
-    def _release(self, denoiser: DetectedNetwork, checkpoint: SingleFileCheckpoint) -> tuple[type[Family], Release]:
-        """Of the released models of its kind, the one that reads text of the same width, or has as many encoders."""
+    def _candidates(self, denoiser: DetectedNetwork, checkpoint: SingleFileCheckpoint) -> list[releases.Candidate]:
+        """The released models that it may be. Those that have as many encoders as the file come first."""
         config, encoders = denoiser.described().config, len(checkpoint.of(*ENCODERS))
-        kinds = [
-            (family, release)
-            for family in self._families
-            for release in family.releases
-            if family.state_dict_adapter == denoiser.adapter
-            and all(bool(config.get(k)) == bool(release.denoiser.get(k)) for k in KIND)
-        ]
+        kinds = releases.candidates([e for e in self._families if e.state_dict_adapter == denoiser.adapter], config)
         is_sd2 = config.get("use_linear_projection") and not config.get("addition_embed_type")
         if not kinds or (is_sd2 and INDEX not in checkpoint.documents.files):
             kind = "is Stable Diffusion 2" if is_sd2 else "has a UNet with inputs of several families"
             raise LatentsmithError(
                 f"{denoiser.file.name} {kind}, which is not read from a single file. Give its diffusers folder."
             )
-        return max(
-            kinds,
-            key=lambda kind: (
-                kind[0].text_width(kind[1].denoiser) == kind[0].text_width(config),
-                len(_slots(kind[1].pipeline)) == encoders,
-            ),
-        )
+        return sorted(kinds, key=lambda kind: len(_slots(kind.release.pipeline)) != encoders)
 
     def _original(self, file: SingleFile, denoiser: Config, family: type[Family]) -> Original:
         if family.state_dict_adapter == ldm.UNET:
@@ -221,18 +234,21 @@ class ModelLoader:
             raise LatentsmithError(f"--vae takes a VAE, and {repository.name} holds {_listed(checkpoint)}.")
         return self._held(networks[0], "vae", checkpoint, assumed)
 
-    def _encoders(self, checkpoint: SingleFileCheckpoint, index: Config, hub: str) -> dict[str, Component]:
-        """From the flags, else from the file, else from the Hub. Each has its own tokenizer, or else the model's."""
-        parts = self._held_encoders(checkpoint, slots := _slots(index))
+    def _used_encoders(self, checkpoint: SingleFileCheckpoint, index: Config) -> Parts:
+        parts = self._held_encoders(checkpoint, _slots(index))
         taken = {part.prefix for part in parts.values() if isinstance(part, FilePart)}
         for network in checkpoint.of(*ENCODERS):
             if network.prefix not in taken:
                 note(f"This model has no use for {network}, under {network.prefix!r}, so that is passed over.")
-        parts |= self._given_encoders(slots)
+        return parts
+
+    def _encoders(self, held: Parts, documents: Repository, index: Config, hub: str) -> Parts:
+        """From the flags, else from the file, else from the Hub. Each has its own tokenizer, or else the model's."""
+        parts = held | self._given_encoders(slots := _slots(index))
         for folder, kind in slots.items():
             part = parts.get(folder) or self._fallback(hub, folder, f"give a {kind} with --text-encoder")
             fallback = self._fallback(hub, tokenizer_folder(folder, index), TOKENIZER_ADVICE)
-            tokenizer = _tokenizer_in(checkpoint.documents, folder) or fallback
+            tokenizer = _tokenizer_in(documents, folder) or fallback
             parts[folder] = replace(part, tokenizer=part.tokenizer or tokenizer)
         return parts
 

@@ -21,7 +21,7 @@ from latentsmith.families.sdxl import StableDiffusionXL
 from latentsmith.families.z_image import ZImage
 from latentsmith.files.paths import PathLike
 from latentsmith.models.comfy_folder import MODELS, TEXT_ENCODERS, VAES, ComfyFolder, open_comfy_folder
-from latentsmith.models.loader import ModelLoader
+from latentsmith.models.loader import LONE_DENOISER, ModelLoader
 from latentsmith.models.lora_hints import suggest
 from latentsmith.settings import Settings
 from latentsmith.weights.checkpoint_part import CheckpointPart
@@ -48,6 +48,7 @@ MODEL_SETTINGS = {
     "vae",
     "text_encoder",
     "model_yaml",
+    "release",
     "clip_skip",
     "max_token_length",
     "spacing",
@@ -68,6 +69,7 @@ def open_model(
     spacing: str | None = None,
     models_dir: PathLike | None = None,
     resumed: Mapping[str, Any] | None = None,
+    release: str | None = None,
 ) -> Family:
     """Open an alias, a Hub id, a URL, a diffusers folder, a single file, or a run. Only configs are read.
 
@@ -77,7 +79,7 @@ def open_model(
     recorded = None if resumed is None else [resumed.get("vae", ""), *resumed.get("text_encoder", ())]
     locator, comfy = Locator(ALIASES, downloads, LICENCES), open_comfy_folder(models_dir, recorded)
     found = locator.locate(
-        *_resolved(comfy, model, vae, text_encoder), model_yaml, clip_skip, spacing, max_token_length
+        *_resolved(comfy, model, vae, text_encoder), model_yaml, clip_skip, spacing, max_token_length, release
     )
     if _is_standalone(found):
         raise LatentsmithError(
@@ -106,14 +108,18 @@ def open_text_model(
     clip_skip: int | None = None,
     max_token_length: int | None = None,
     models_dir: PathLike | None = None,
+    release: str | None = None,
 ) -> TextModel:
     """The text side of any model, or a text encoder by itself."""
     locator, comfy = Locator(ALIASES, licences=LICENCES), open_comfy_folder(models_dir)
-    found = locator.locate(*_resolved(comfy, model, None, text_encoder), model_yaml, clip_skip, None, max_token_length)
+    found = locator.locate(
+        *_resolved(comfy, model, None, text_encoder), model_yaml, clip_skip, None, max_token_length, release
+    )
     if _is_standalone(found):
-        if found.text_encoders or found.model_yaml or clip_skip:
+        if found.text_encoders or found.model_yaml or release or clip_skip:
             raise LatentsmithError(
-                f"{model} is a text encoder itself, so --text-encoder, --model-yaml and --clip-skip do not apply."
+                f"{model} is a text encoder itself, so --release, --text-encoder, --model-yaml and --clip-skip do "
+                "not apply."
             )
         if max_token_length:
             raise LatentsmithError(f"{model} is not a CLIP, so --max-token-length does not apply. Use --length.")
@@ -144,10 +150,18 @@ def _is_standalone(found: ModelLocation) -> bool:
     return "config.json" in found.repository.files and "model_index.json" not in found.repository.files
 
 
+def _is_lone_denoiser(found: ModelLocation) -> bool:
+    """A pipeline that has lost its index is not one."""
+    configs = {file for file in found.repository.files if file.endswith(("config.json", "model_index.json"))}
+    return configs == {f"{LONE_DENOISER}/config.json"}
+
+
 def _family(found: ModelLocation, locator: Locator, comfy: ComfyFolder | None, with_vae: bool = True) -> Family:
     loader = ModelLoader(found, FAMILIES, locator.open)
     if isinstance(found.repository, SingleFile):
         kind, model_files = loader.single_file(found.repository)
+    elif _is_lone_denoiser(found):
+        kind, model_files = loader.lone_denoiser()
     else:
         kind = _recognise(model_files := loader.folder())
     if found.checkpoint:

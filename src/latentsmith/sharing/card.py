@@ -62,6 +62,7 @@ def write_card(
         trigger=trigger,
         prompt=next(filter(None, prompts), trigger or "a photo"),
         has_gallery=bool(previews),
+        drawn_by=_line(previews[0].drawn_by) if previews else "",
         base_model=base_model,
         base=_line(facts.get("base", "")),
         is_edit=is_edit,

@@ -12,6 +12,7 @@ from latentsmith.errors import explain_os_errors
 from latentsmith.events.jobs import note
 from latentsmith.files.run_folder import RunFolder
 from latentsmith.files.run_scores import read_scores
+from latentsmith.lora.metadata import last_part
 from latentsmith.sampling.references import was_trained_on_references
 from latentsmith.training.previews import PREVIEW
 
@@ -22,6 +23,7 @@ class GalleryImage(NamedTuple):
     name: str  # In the repository.
     prompt: str
     png: bytes
+    drawn_by: str = ""  # The run's preview model, if it has one.
 
 
 def gather_previews(run: RunFolder, step: int) -> list[GalleryImage]:
@@ -34,11 +36,11 @@ def gather_previews(run: RunFolder, step: int) -> list[GalleryImage]:
         note(f"The run recorded no previews of step {step}, so the card has no images.")
     elif len(prompts) > MAX_PREVIEWS:
         note(f"Only the first {MAX_PREVIEWS} of {len(prompts)} previews are uploaded.")
-    images = []
+    images, other = [], last_part(str((run.read_config() or {}).get("preview_model", "")))
     for index, prompt in enumerate(prompts[:MAX_PREVIEWS]):
         path = run.previews / f"step-{step:06d}-{index}.png"
         if path.is_file() and path.stat().st_size and not PREVIEW.objection(path):
-            images.append(GalleryImage(f"previews/{path.name}", prompt, _only_pixels(path)))
+            images.append(GalleryImage(f"previews/{path.name}", prompt, _only_pixels(path), other))
         else:
             note(f"{path} is not uploaded, since it is missing, or is not as the run drew it.")
     return images

@@ -25,10 +25,9 @@ from latentsmith.training.memory.plan import MemoryPlan
 from latentsmith.training.targets import Targets
 from latentsmith.training.text_encoders import WithTextEncoders
 from latentsmith.weights.loader import read_weights
-from latentsmith.weights.locator import ModelFiles
+from latentsmith.weights.locator import WEIGHT_SUFFIXES, ModelFiles
 from latentsmith.weights.memory_plan import MemoryBudget, MemoryOptions, ParameterCounts, describe, fit, measure_budget
 from latentsmith.weights.quantized_linear import repeated_blocks
-from latentsmith.weights.single_file import Documents
 from latentsmith.weights.streaming import streamed
 
 
@@ -44,7 +43,7 @@ def open_preview_model(family: Family, settings: TrainSettings, targets: Targets
     if name == DISTILLED and not (name := family.defaults.distilled or ""):
         raise LatentsmithError(f"No distilled model is known for {settings.model}. Give --preview-model one by name.")
     try:
-        other = _open(name, settings)
+        other = _open(name, settings, family.defaults.distilled)
         _check_fit(other, family, targets)
         other.check_denoiser()
     except LatentsmithError as error:
@@ -52,17 +51,15 @@ def open_preview_model(family: Family, settings: TrainSettings, targets: Targets
     return other
 
 
-def _open(name: str, settings: TrainSettings) -> Family:
-    """A single file has the same shapes whether it is distilled or not. Given here, it is taken to be."""
-    other = open_model(name, spacing=settings.spacing, models_dir=settings.models_dir)
+def _open(name: str, settings: TrainSettings, sibling: str | None) -> Family:
+    """A single file has the same shapes whether it is distilled or not. Given here, it is taken to be the `sibling`."""
+    release = (sibling or settings.release) if name.lower().endswith(WEIGHT_SUFFIXES) else None
+    other = open_model(name, spacing=settings.spacing, models_dir=settings.models_dir, release=release)
     if other.model_files.loras:
         raise LatentsmithError("It is a LoRA run, and not a model.")
-    if not (isinstance(other.model_files.repository, Documents) and (alias := other.defaults.distilled)):
-        return other
-    note(f"{name} is taken to be distilled, and draws with the steps and schedule of {alias}.")
-    files = open_model(alias, models_dir="").model_files
-    parts = {other.denoiser_folder: other.denoiser_files}
-    return type(other)(replace(files, named=other.model_files.named, parts=parts))
+    if release:
+        note(f"{name} is taken to be {release}, and draws with its steps and schedule.")
+    return other
 
 
 def _check_fit(other: Family, family: Family, targets: Targets) -> None:

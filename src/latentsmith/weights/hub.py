@@ -19,7 +19,7 @@ from latentsmith.weights.repository import NOTED_BYTES, Download, Folder, Licenc
 
 TIMEOUT_SECONDS = 15
 # A small file that every pipeline, or every standalone network, has.
-ANCHORS = ("model_index.json", "modular_model_index.json", "config.json")
+ANCHORS = ("model_index.json", "modular_model_index.json", "config.json", "transformer/config.json")
 
 
 def open_hub(

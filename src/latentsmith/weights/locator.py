@@ -63,6 +63,7 @@ class ModelLocation(NamedTuple):
     spacing: str | None = None
     checkpoint: Path | None = None  # Of a full fine-tune, whose denoiser replaces the repository's.
     max_token_length: int | None = None
+    release: str | None = None  # The alias of the model that a single file is.
 
     @property
     def named(self) -> dict[str, Any]:
@@ -73,7 +74,7 @@ class ModelLocation(NamedTuple):
             "model_yaml": self.model_yaml and str(self.model_yaml),
             "clip_skip": self.clip_skip,
             "spacing": self.spacing,
-        } | ({"max_token_length": self.max_token_length} if self.max_token_length else {})
+        } | {key: value for key in ("max_token_length", "release") if (value := getattr(self, key))}
 
 
 @dataclass(frozen=True)
@@ -93,11 +94,13 @@ class Locator:
         clip_skip: int | None = None,
         spacing: str | None = None,
         max_token_length: int | None = None,
+        release: str | None = None,
     ) -> ModelLocation:
         """A diffusers folder of that name comes first, then an alias, a run or checkpoint, a file, and the Hub."""
         name, path = os.fspath(model), Path(absolute(model))
         encoders = [text_encoder] if isinstance(text_encoder, str | os.PathLike) else list(text_encoder or ())
         reading: dict[str, Any] = {"clip_skip": clip_skip, "spacing": spacing, "max_token_length": max_token_length}
+        reading["release"] = release.lower() if release else None
         is_pipeline = is_pipeline_folder(path)
         if not is_pipeline and (target := self.aliases.get(name.lower())):
             if os.path.isfile(RunFolder(path).config):

@@ -23,6 +23,7 @@ from latentsmith.settings import (
     ModelsDir,
     ModelYaml,
     Precision,
+    ReleaseName,
     Settings,
     Spacing,
     StorePath,
@@ -79,6 +80,7 @@ class ModelSettings(Settings):
     vae: Vae = None
     text_encoder: Annotated[list[Location] | None, Listed, TEXT_ENCODER] = None
     model_yaml: ModelYaml = None
+    release: ReleaseName = None
     models_dir: ModelsDir = None
     clip_skip: ClipSkip = None
     max_token_length: MaxTokenLength = None

@@ -96,6 +96,7 @@ class MemoryPlan:
     compiles_inference: bool = False  # Previews and validation seldom repay code of their own.
     compiling: CompilePlan = CompilePlan()  # noqa: RUF009
     splits_batches: bool = False  # Into passes of one sample each, which gives the same gradients.
+    quantizes_badly: bool = False
 
     def on(self, device: torch.device) -> "MemoryPlan":
         return replace(
@@ -125,6 +126,8 @@ class MemoryPlan:
         choices += [f"the {name} {words}" for name, each in held.items() if each and (words := describe(each))]
         choices += ["one sample in each pass"] * self.splits_batches
         verdict = "" if self.needed <= self.room else " That may not fit: try a lower --batch-size or --resolution."
+        if self.quantizes_badly and self.denoiser.quantize != "none":
+            verdict += " Others report that quantization harms this model."
         return (
             f"Memory: about {decimal(round(self.needed))} of {decimal(round(self.room))}, with "
             f"{'; '.join(choices) or 'no checkpointing, quantization or offloading'}.{verdict}"
@@ -174,13 +177,14 @@ def plan_memory(
         memory_options = MemoryOptions("none", 0)
     elif is_full:  # Its weights would be in float32 all the same.
         memory_options = replace(memory_options, quantize=memory_options.form or "none")
+    order = EXACT if family.quantizes_badly else FAST
     if settings.no_text:  # It gets what is left by the denoiser, as that would be held alone.
-        alone = fit(counts, placement, memory_options, left.less(activations.peak(most)), FAST, each_weight)
+        alone = fit(counts, placement, memory_options, left.less(activations.peak(most)), order, each_weight)
         spare = left.less(*counts.needs(alone, each_weight)).less(activations.peak(most))
         encoders = ParameterCounts.of(family.text.meta_models().values())
         text = fit(encoders, placement, MemoryOptions(settings.quantize_text, settings.offload_text), spare, EXACT)
         left = left.less(*encoders.needs(text))
-    denoiser = fit(counts, placement, memory_options, left.less(activations.peak(most)), FAST, each_weight)
+    denoiser = fit(counts, placement, memory_options, left.less(activations.peak(most)), order, each_weight)
     left = left.less(*counts.needs(denoiser, each_weight))
     checkpointed = activations.to_checkpoint(left.spent) if settings.gradient_checkpointing is None else most
     held = whole.device - left.device
@@ -203,6 +207,7 @@ def plan_memory(
         autocasts,
         settings.compile == "on",
         plan_compile(settings.compile, denoiser, repays),
+        quantizes_badly=family.quantizes_badly,
     )
 
 

@@ -15,6 +15,7 @@ from latentsmith.training.config.importers.architectures import (
     Arch,
     found_arch,
     job_names,
+    release_of,
 )
 from latentsmith.training.config.importers.choices import (
     NEVER,
@@ -130,10 +131,13 @@ def _model(model: ConfigTable, train: ConfigTable) -> tuple[Arch, dict[str, Any]
     elif alias := arch.names.repacks.get(location or ""):
         model.decline("name_or_path", f"holds ComfyUI's files in several precisions, so {alias} is used")
         location = alias
+    extras = _extras(model, location) if arch.names.reads_extras else None
+    is_file = (location or "").endswith(".safetensors")
     settings: dict[str, Any] = {
         "model": location,
-        "vae": vae,
-        "text_encoder": text_encoder,
+        "release": release_of(model.word("arch")) if is_file else None,
+        "vae": vae or extras,
+        "text_encoder": text_encoder or extras,
         "training_adapter": model.model("assistant_lora_path", "training_adapter") or NONE,
         "match_target_size": options.switch("match_target_res", arch.names.matches_target),
         "quantize": _quantization(model, "qtype", quantizes, "quantize"),
@@ -148,6 +152,15 @@ def _model(model: ConfigTable, train: ConfigTable) -> tuple[Arch, dict[str, Any]
     options.close(keys.MODEL_OPTIONS)
     model.close(keys.MODEL)
     return arch, settings
+
+
+def _extras(model: ConfigTable, location: str | None) -> str | None:
+    """The model that lends its VAE and text encoder. ai-toolkit passes it over for a folder that has its own."""
+    if not location or os.path.isdir(os.path.join(location, "text_encoder")):
+        model.accept("extras_name_or_path")
+        return None
+    extras = model.model("extras_name_or_path", "")
+    return None if extras == location else extras
 
 
 def _denoiser_in(location: str, named: str | None, arch: Arch) -> str | None:

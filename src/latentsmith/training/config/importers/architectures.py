@@ -38,6 +38,17 @@ def job_names() -> list[JobNames]:
     return [names for family in FAMILIES for names in family.job_names]
 
 
+def release_of(arch: str) -> str | None:
+    """ai-toolkit's interface names it after a colon, as in `zimage:turbo`."""
+    name, _, ending = arch.partition(":")
+    if not ending:
+        return None
+    from latentsmith.models.registry import FAMILIES
+
+    named = [family for family in FAMILIES if any(name in names.archs for names in family.job_names)]
+    return next((e.alias for family in named for e in family.releases if e.alias.endswith(f"-{ending}")), None)
+
+
 def trained_families() -> str:
     from latentsmith.models.registry import FAMILIES
 
