@@ -185,6 +185,11 @@ def test_speed_compares_like_with_like(here, klein, monkeypatch):
     assert f"| {rows['eager']['ratio']:.2f}x |" in markdown(summary)
 
 
+def test_a_plain_row_says_when_it_is_not_stock(here, models):
+    summary = latentsmith.doctor(model=models("z-image"), speed=True, only=["plain"], resolution=64, device="cpu")
+    assert "passed: Not stock diffusers: it has latentsmith's attention" in markdown(summary)
+
+
 def test_float16_is_checked_once_it_stops_overflowing(klein, tmp_path, monkeypatch):
     scaler, start = torch.amp.GradScaler, 2.0**24
     monkeypatch.setattr(torch.amp, "GradScaler", partial(scaler, init_scale=start, backoff_factor=2.0**-12))

@@ -50,7 +50,7 @@ def test_the_released_names_and_shapes_are_comfyuis(tmp_path, capsys):
     unused = dict.fromkeys(("last.up.weight", "last.down.weight"), (6144, 6144))
     family = open_model(hollow(comfy_shapes() | unused, tmp_path / "a.safetensors"), models_dir="")
     family.check_denoiser()
-    assert "If it is Turbo, sample with --steps 8 --guidance 1" in capsys.readouterr().err
+    assert "If it is that, give --release krea2-turbo." in capsys.readouterr().err
     released = diffusers.Krea2Transformer2DModel.extract_init_dict(dict(family.meta_denoiser().config))[0]
     expected = stock_meta_model(RAW.denoiser, "Krea 2").config
     assert released == {key: expected[key] for key in released} | {"axes_dims_rope": list(expected.axes_dims_rope)}

@@ -1,5 +1,7 @@
 """What is Z-Image's own. `test_contract.py` has its text, images and steps."""
 
+from dataclasses import replace
+
 import diffusers
 import pytest
 import torch
@@ -13,11 +15,15 @@ from support.single_files import exported, hollow, saved
 
 import latentsmith
 from latentsmith import LatentsmithError
+from latentsmith.compute.devices import Placement
+from latentsmith.diagnostics.steps import StepInputs
 from latentsmith.files.state_dict import shapes_of
 from latentsmith.lora.formats import read_adapters
 from latentsmith.lora.keys import DENOISER
 from latentsmith.models.registry import open_model
+from latentsmith.training.memory import plan
 from latentsmith.weights.loader import read_weights
+from latentsmith.weights.memory_plan import MemoryBudget, fit
 
 WIDTH, INNER, TEXT = 3840, 10240, 2560
 
@@ -55,8 +61,8 @@ def test_comfyuis_file_is_known_at_released_size_with_no_hub(released, hub, caps
     assert shapes_of(read_weights(family.denoiser_files)) == shapes_of(theirs.state_dict())
     assert sum(each.numel() for each in theirs.parameters()) == 6_154_908_736
     network = family.empty_denoiser()
-    assert (network.n_heads, network.axes_dims, family.scheduler_config["shift"]) == (30, [32, 48, 48], 3)
-    assert "If it is Turbo" in capsys.readouterr().err
+    assert (network.n_heads, network.axes_dims, family.scheduler_config["shift"]) == (30, [32, 48, 48], 6)
+    assert "is taken for z-image," in capsys.readouterr().err
     with torch.device("meta"):
         prediction = family.denoiser_class(network)(
             torch.empty(1, 16, 150, 106), torch.empty(1), {"hidden": torch.empty(1, 45, TEXT)}
@@ -153,6 +159,22 @@ def test_the_memory_plan_is_for_the_longest_caption(models, tmp_path):
         return summary["memory"]["predicted_bytes"]
 
     assert 2 * planned("short", "a hen") < planned("long", "a hen " * 80)
+
+
+def test_it_is_offloaded_before_it_is_quantized(models, monkeypatch):
+    def planned(**mode):
+        inputs = StepInputs.of(open_model(models("z-image")), Placement(torch.device("cpu"), torch.float32), 64, mode)
+        return inputs.plan()
+
+    def on_a_card_that_is_just_too_small(counts, placement, options, _, *others):
+        card = replace(placement, device=torch.device("cuda"))
+        room = counts.needs(card)[0] - 1
+        return replace(fit(counts, card, options, MemoryBudget(room, room, 10**9), *others), device=placement.device)
+
+    assert "quantization harms this model" in str(planned(quantize="int8"))
+    monkeypatch.setattr(plan, "fit", on_a_card_that_is_just_too_small)
+    chosen = planned()
+    assert chosen.denoiser.quantize == "none" and chosen.denoiser.offload and "harms" not in str(chosen)
 
 
 @pytest.mark.slow

@@ -49,7 +49,7 @@ def test_a_file_on_the_hub_is_not_downloaded(hub, tmp_path):
     hollow({f"{name}.lora_A.weight": (32, 4096), f"{name}.lora_B.weight": (12288, 32)}, tmp_path / "repo/a.safetensors")
     hub.models["you/style"] = tmp_path / "repo"
     facts = latentsmith.inspect("you/style/a.safetensors")
-    assert (facts["fits"], facts["rank"], facts["dtypes"]) == (["klein-9b"], 32, ["bfloat16"])
+    assert (facts["fits"], facts["rank"], facts["dtypes"]) == (["klein-9b", "klein-9b-distilled"], 32, ["bfloat16"])
     assert hub.downloaded == [] and hub.peeked < 2000 < facts["bytes"]
 
 

@@ -60,6 +60,14 @@ def test_the_lora_its_previews_and_a_card_go_to_a_private_repository(run, stand_
     torch.testing.assert_close(pipeline.unet.state_dict(), expected.unet.state_dict())
 
 
+def test_the_card_says_when_another_model_drew_its_images(run, stand_in):
+    config = run / "config.toml"
+    config.write_text(f'preview_model = "/private-folder/turbo.safetensors"\n{config.read_text()}')
+    latentsmith.publish(run, to="me/cat")
+    card = stand_in.repos["me/cat"].files["README.md"].decode()
+    assert "were drawn by `turbo.safetensors`" in card and "private-folder" not in card
+
+
 def test_publishing_again_replaces_only_our_own_card(run, stand_in, cli):
     latentsmith.publish("cat", to="me/cat")
     repo = stand_in.repos["me/cat"]

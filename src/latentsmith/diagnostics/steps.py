@@ -133,7 +133,7 @@ def _is_on(value: object) -> bool:
 
 
 class PlainStep:
-    """Stock modules and kernels, under autocast with a float32 LoRA. Ours lays the inputs out, and what it `replaces`."""
+    """Stock modules and kernels, under autocast with a float32 LoRA. Ours are the inputs' layout and `replaces`."""
 
     def __init__(self, inputs: StepInputs) -> None:
         family, placement, _, targets, _ = self._inputs = inputs

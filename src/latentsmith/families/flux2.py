@@ -86,8 +86,9 @@ def _release(alias: str, index: Config, heads: int, double: int, single: int, te
     return Release(alias, kind | sizes, index, bfl.SHIFTED_SCHEDULE, {"sample_size": 1024}, parts=parts)
 
 
-def _and_distilled(base: Release) -> tuple[Release, Release]:
-    return base, base._replace(alias=f"{base.alias}-distilled", pipeline=base.pipeline | {"is_distilled": True})
+def _klein(alias: str, heads: int, double: int, single: int, text: Config) -> tuple[Release, Release]:
+    base = _release(alias, KLEIN_INDEX, heads, double, single, text)
+    return base, base._replace(alias=f"{alias}-distilled", pipeline=KLEIN_INDEX | {"is_distilled": True})
 
 
 def _job_names(arch: str, file: str, versions: tuple[str, ...], double: int, single: int) -> JobNames:
@@ -204,12 +205,8 @@ class Flux2Klein(Flux2):
     licences: ClassVar = {alias: APACHE if "4b" in alias else RESTRICTED for alias in aliases}
     language_model, prompt_config = "qwen3", KLEIN_PROMPT
     releases = (
-        *_and_distilled(
-            _release("klein-4b", KLEIN_INDEX, heads=24, double=5, single=20, text=qwen3(2560, 9728, is_tied=True))
-        ),
-        *_and_distilled(
-            _release("klein-9b", KLEIN_INDEX, heads=32, double=8, single=24, text=qwen3(4096, 12288, is_tied=False))
-        ),
+        *_klein("klein-4b", heads=24, double=5, single=20, text=qwen3(2560, 9728, is_tied=True)),
+        *_klein("klein-9b", heads=32, double=8, single=24, text=qwen3(4096, 12288, is_tied=False)),
     )
     tiny_release = _tiny_klein()
     job_names = (

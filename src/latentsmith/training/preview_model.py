@@ -43,7 +43,7 @@ def open_preview_model(family: Family, settings: TrainSettings, targets: Targets
     if name == DISTILLED and not (name := family.defaults.distilled or ""):
         raise LatentsmithError(f"No distilled model is known for {settings.model}. Give --preview-model one by name.")
     try:
-        other = _open(name, settings, family.defaults.distilled)
+        other = _open(name, settings, family)
         _check_fit(other, family, targets)
         other.check_denoiser()
     except LatentsmithError as error:
@@ -51,14 +51,16 @@ def open_preview_model(family: Family, settings: TrainSettings, targets: Targets
     return other
 
 
-def _open(name: str, settings: TrainSettings, sibling: str | None) -> Family:
-    """A single file has the same shapes whether it is distilled or not. Given here, it is taken to be the `sibling`."""
-    release = (sibling or settings.release) if name.lower().endswith(WEIGHT_SUFFIXES) else None
+def _open(name: str, settings: TrainSettings, family: Family) -> Family:
+    """A single file has the same shapes whether it is distilled or not. Given here, it is taken to be."""
+    release = (family.defaults.distilled or settings.release) if name.lower().endswith(WEIGHT_SUFFIXES) else None
     other = open_model(name, spacing=settings.spacing, models_dir=settings.models_dir, release=release)
-    if other.model_files.loras:
+    if (files := other.model_files).loras:
         raise LatentsmithError("It is a LoRA run, and not a model.")
     if release:
         note(f"{name} is taken to be {release}, and draws with its steps and schedule.")
+    if files.is_from_fallback("vae") and other.name == family.name:  # So that the Hub is not asked for its config.
+        return type(other)(replace(files, parts=files.parts | {"vae": family.model_files.vae}))
     return other
 
 

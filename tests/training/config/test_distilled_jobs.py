@@ -62,6 +62,17 @@ def test_ai_toolkits_adapter_and_options(read, tmp_path):
         read({"model.arch": "krea2:o_edit", "model.model_kwargs": {"edit": True}})
 
 
+def test_ai_toolkits_extras_and_the_release_that_its_arch_names(read, models):
+    model = {"name_or_path": "a/de-turbo", "arch": "zimage:deturbo", "extras_name_or_path": "a/turbo"}
+    found = read({"model": model})
+    holds(found.settings, model="a/de-turbo", vae="a/turbo", text_encoder=["a/turbo"], release=None)
+    assert not found.listed
+    holds(read({"model": model | {"name_or_path": str(models("z-image"))}}).settings, vae=None, text_encoder=None)
+    file = {"name_or_path": "a/b/c.safetensors", "arch": "zimage:turbo"}
+    holds(read({"model": file}).settings, release="z-image-turbo")
+    assert list(read({"model": model | {"arch": "flux"}}).listed) == ["model.extras_name_or_path"]
+
+
 def test_a_preview_model_brings_its_own_steps_and_guidance(read):
     holds(read({}, preview_model="distilled").settings.previews[0], steps=None, guidance=None, size="64x96")
 
