@@ -67,6 +67,15 @@ def test_padding_that_is_attended_to_is_stored_as_one_row(network, files):
     assert len(encoder.network.layers) == 32
 
 
+def test_a_long_caption_does_not_make_its_whole_batch_long(files, monkeypatch):
+    encoder, passes = UnpaddedTextSpec(files, PADDED).load(CPU), []
+    together = encoder.encode_for_store(CAPTIONS)
+    monkeypatch.setattr("latentsmith.encoders.unpadded.PASS_ROWS", 250)
+    encoder.register_forward_pre_hook(lambda _, __, given: passes.append(given["ids"].shape), with_kwargs=True)
+    torch.testing.assert_close(encoder.encode_for_store(CAPTIONS), together, rtol=0, atol=1e-4)
+    assert passes == [(1, 200), (3, 82), (2, 23)]
+
+
 def test_a_cut_caption_keeps_its_ending_and_drops_its_opening(network, tmp_path):
     pipeline = Krea2Pipeline(None, None, network.model, qwen3_vl.tokenizer(), None)
     opening, ending = pipeline.prompt_template_encode_prefix, pipeline.prompt_template_encode_suffix

@@ -94,11 +94,13 @@ def stack(samples: Sequence[Conditioning]) -> Conditioning:
     """A batch. If its captions differ in length, the shorter are filled with zeros, and it has a `TEXT_MASK`."""
     batch = {name: torch.stack([each[name] for each in samples]) for name in samples[0] if name != "hidden"}
     texts = [each["hidden"] for each in samples]
-    if len(set(map(len, texts))) == 1:
-        return batch | {"hidden": torch.stack(texts)}
+    return batch | ({"hidden": torch.stack(texts)} if len(set(map(len, texts))) == 1 else filled(texts))
+
+
+def filled(texts: Sequence[torch.Tensor]) -> Conditioning:
     masks = [rows.new_ones(len(rows), dtype=torch.bool) for rows in texts]
     wide = reduce(torch.promote_types, (rows.dtype for rows in texts))  # One that overflowed was stored in float32.
-    return batch | {
+    return {
         "hidden": pad_sequence([rows.to(wide) for rows in texts], batch_first=True),
         TEXT_MASK: pad_sequence(masks, batch_first=True),
     }

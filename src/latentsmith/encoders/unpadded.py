@@ -12,6 +12,7 @@ from latentsmith.encoders.language_model import LanguageModelEncoder, PromptConf
 from latentsmith.encoders.specs import LanguageModelSpec, Shapes
 
 PLANNED_ROWS = 512  # A long caption, where those of a job are not known.
+PASS_ROWS = 2048  # A row keeps every layer's output: 0.6 MB in Qwen3-VL-8B, in float32.
 PAD_POSITION = 1  # Where transformers 4.57 put Qwen3-VL's padding, which a model that attends to it has learned.
 
 
@@ -82,12 +83,19 @@ class UnpaddedEncoder(LanguageModelEncoder):
 
     @torch.no_grad()
     def encode_for_store(self, captions: Sequence[str]) -> list[Conditioning]:
-        tokens = self.prompt_config.tokens(self.tokenizer, captions)
+        """The longest go first, with as many others as `PASS_ROWS` allows, since each is padded to their length."""
+        tokens, stored = self.prompt_config.tokens(self.tokenizer, captions), dict[int, Conditioning]()
+        order = sorted(range(len(tokens)), key=lambda index: -len(tokens[index]))
+        while rest := order[len(stored) :]:
+            some = rest[: max(PASS_ROWS // len(tokens[rest[0]]), 1)]
+            stored.update(zip(some, self._one_pass([tokens[index] for index in some]), strict=True))
+        return [stored[index] for index in range(len(tokens))]
+
+    def _one_pass(self, tokens: Sequence[list[int]]) -> list[Conditioning]:
         pads = [self.prompt_config.pads(len(ids)) for ids in tokens]
         ends = [len(ids) + bool(count) for ids, count in zip(tokens, pads, strict=True)]
-        hidden = self(**{name: each.to(self.device) for name, each in self._filled(tokens, max(ends)).items()})[
-            "hidden"
-        ]
+        inputs = {name: each.to(self.device) for name, each in self._filled(tokens, max(ends)).items()}
+        hidden = self(**inputs)["hidden"]
         return [
             {"hidden": rows[: end - self.dropped]} | ({"repeats": torch.tensor([count - 1])} if count else {})
             for rows, end, count in zip(hidden, ends, pads, strict=True)

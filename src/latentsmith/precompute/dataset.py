@@ -1,7 +1,7 @@
 """`CachedDataset`: the store as a torch Dataset, for somebody else's trainer."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch.utils.data import Dataset, Sampler
 
 from latentsmith.data import dataset
 from latentsmith.data.settings import Preprocessing
+from latentsmith.encoders.base import filled
 from latentsmith.errors import LatentsmithError
 from latentsmith.families.base import with_references
 from latentsmith.files.paths import absolute
@@ -25,7 +26,9 @@ from latentsmith.store.pins import Owner
 
 
 @command(CachedDatasetSettings, "source", "model")
-def _cache(settings: CachedDatasetSettings) -> tuple[CacheSummary, Manifest, Namespace, CaptionReader, torch.dtype]:
+def _cache(
+    settings: CachedDatasetSettings,
+) -> tuple[CacheSummary, Manifest, Namespace, CaptionReader, torch.dtype, bool]:
     source = dataset.Dataset(settings.source, settings.group(Preprocessing))
     open_executor = choose_executor(ExecutorSettings(device=settings.device, dtype=settings.dtype))
     family = open_named(settings)
@@ -36,7 +39,8 @@ def _cache(settings: CachedDatasetSettings) -> tuple[CacheSummary, Manifest, Nam
         job.refuse_damage()
         summary = job.run(Owner("run", absolute(source.name)))  # Somebody's run, if not one of ours.
         job.refuse_damage()
-        return summary, job.manifest(), job.latents.namespace, job.caption_reader(), executor.dtype
+        varies = family.text.varies_in_length
+        return summary, job.manifest(), job.latents.namespace, job.caption_reader(), executor.dtype, varies
 
 
 class CachedDataset(Dataset[dict[str, Any]]):
@@ -46,13 +50,15 @@ class CachedDataset(Dataset[dict[str, Any]]):
     `pooled` where the family has it, and `original_size` (height, width) and `crop` (top, left), as SDXL takes them.
     `masks` adds a `mask`, and `references` add `reference_0` and so on. Flips and caption variants are chosen afresh.
     Where the text encoder sees references, `image_places` has the row of `hidden` that each one came before.
+    Where captions vary in length, a DataLoader's are filled with zeros, and `text_mask` is true for their own rows.
     """
 
     __signature__ = inspect.signature(_cache).replace(return_annotation=None)
     settings = CachedDatasetSettings
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        self.summary, self._manifest, self._latents, self._captions, self._dtype = _cache(*arguments, **keywords)
+        cached = _cache(*arguments, **keywords)
+        self.summary, self._manifest, self._latents, self._captions, self._dtype, self._varies_in_length = cached
 
     def __len__(self) -> int:
         return len(self._manifest)
@@ -70,6 +76,14 @@ class CachedDataset(Dataset[dict[str, Any]]):
             "original_size": torch.tensor([row.original_height, row.original_width]),
             "crop": torch.tensor([view.top, view.left]),
         } | with_references(self._captions.conditioning(view.caption(caption)) | mask, references)
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        """For a DataLoader, which stacks them."""
+        samples = [self[index] for index in indices]
+        if not self._varies_in_length:
+            return samples
+        texts = filled([each["hidden"] for each in samples])
+        return [each | {name: text[n] for name, text in texts.items()} for n, each in enumerate(samples)]
 
     def batches(self, batch_size: int, seed: int = 0) -> "BucketBatches":
         """For a DataLoader's `batch_sampler`: shuffled batches of one shape each, with kohya's repeats."""
