@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
+from PIL import Image
 from torch import nn
 
 from latentsmith.checkpoints import ldm
@@ -33,6 +34,7 @@ DEFAULT_TYPES: dict[str, Any] = {"steps": int, "guidance": int | float, "sampler
 DEFAULT_TYPES |= {"max_token_length": int, "training": dict}
 READING = ("clip_skip", "max_token_length")  # Those of them that say how text is read.
 
+Box = tuple[int, int, int, int]  # Left, top, right and bottom.
 Configs = dict[str, dict[str, Any]]  # Of a pipeline's networks, by folder.
 
 
@@ -50,6 +52,7 @@ class ModelDefaults:
     preview_resolution: int = 512  # The smallest at which it still generates well.
     training_adapter: str | None = None  # The frozen LoRA that it is usually trained with: a Hub id, or a file in one.
     distilled: str | None = None  # Of a base: the alias of the few-step model that takes the same LoRAs.
+    advised_adapter: str | None = None  # A training adapter that is named to the user, and not used unasked.
 
 
 class Release(NamedTuple):
@@ -259,7 +262,8 @@ class Family(ABC):
     @classmethod
     def key_map(cls, builders: Mapping[str, Callable[[], nn.Module]], suggest: Suggest | None = None) -> KeyMap:
         formats = cls.lora_formats or LoraFormats(LoraFormat({DENOISER: f"{cls.denoiser_folder}."}, "A and B", False))
-        return KeyMap(cls.denoiser_folder, formats, builders, cls._name_modules, suggest)
+        fused = cls.state_dict_adapter.fused if cls.state_dict_adapter else {}
+        return KeyMap(cls.denoiser_folder, formats, builders, cls._name_modules, suggest, fused)
 
     @classmethod
     def _name_modules(cls, paths: list[str]) -> dict[str, OriginalName]:
@@ -347,6 +351,10 @@ class Family(ABC):
     ) -> Conditioning:
         """The denoiser's conditioning besides the text, for one image. Only training images have an `origin`."""
         return {"guidance": torch.tensor(float(guidance))} if self.defaults.guided == "as input" else {}
+
+    def pad_reference(self, image: Image.Image) -> tuple[torch.Tensor, Box] | None:
+        """If its pipeline keeps a lone reference whole: the pixels that the VAE gets, and where the image is there."""
+        return None
 
     def step_noise(self, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
         """The noise that a sampler adds between steps, drawn as the family's diffusers pipeline draws it."""

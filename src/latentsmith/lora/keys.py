@@ -1,6 +1,6 @@
 """What a family tells this package about its LoRA files."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -66,6 +66,7 @@ class KeyMap:
     builders: Mapping[str, Callable[[], nn.Module]]
     name_modules: Callable[[list[str]], dict[str, OriginalName]]
     suggest: Suggest | None = None
+    fused: Mapping[str, Sequence[str]] = field(default_factory=dict)  # Layers that some files have in place of several.
     _shapes: dict[str, dict[str, tuple[int, ...]]] = field(default_factory=dict, init=False)
 
     def shapes(self, role: str) -> dict[str, tuple[int, ...]]:

@@ -99,6 +99,9 @@ def _known_names(role: str, keys: KeyMap) -> dict[str, TargetModule]:
         if len(modules) > 1 and not name.endswith(BIAS):  # OneTrainer has numbered the parts, and ComfyUI names three.
             known |= {f"{name}.{index}": TargetModule(role, [module]) for index, module in enumerate(modules)}
             known[f"{name}_qkv"] = TargetModule(role, modules[:3])
+        block, _, layer = name.rpartition(".")
+        for whole in (whole for whole, parts in keys.fused.items() if layer == parts[0]):
+            known[f"{block}.{whole}"] = TargetModule(role, [keys.stacks[f"{block}.{n}"][0] for n in keys.fused[whole]])
     return {flat(name.removesuffix(BIAS)) + BIAS * name.endswith(BIAS): target for name, target in known.items()}
 
 

@@ -89,6 +89,8 @@ def choose_adapter(family: Family, settings: TrainSettings, is_resumed: bool) ->
     if (name := settings.training_adapter or usual or NONE) == NONE:
         if usual:
             note(f"This model is usually trained with --training-adapter {usual}, and this run has none.")
+        elif (advised := family.defaults.advised_adapter) and not (is_resumed or settings.training_adapter):
+            note(f"Some find that this model's LoRAs collapse midway without --training-adapter {advised}.")
         return None
     with _advising():
         comfy = open_comfy_folder(settings.models_dir)

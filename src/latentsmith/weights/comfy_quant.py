@@ -20,7 +20,7 @@ DESCRIPTION, HEADER_KEY, MAX_DESCRIPTION_BYTES = "comfy_quant", "_quantization_m
 SCALES = ("weight_scale", "scale_weight")  # ComfyUI's name, and its older one.
 TENSOR_SCALE, INPUT_SCALE = "weight_scale_2", "pre_quant_scale"
 # What the files carry for products in few bits, which a weight that has been dequantized has no use for.
-UNUSED = rf"(.+\.)?(input_scale|scale_input|{DESCRIPTION}|scaled_fp8)"
+UNUSED = rf"(.+\.)?(input_scale|scale_input|{DESCRIPTION}|scaled_fp8|comfy_attention\.config)"
 FORMATS = {  # To the forms here.
     **dict.fromkeys(("float8_e4m3fn", "float8_e5m2", "float8_e4m3fn_rowwise", "float8_e5m2_rowwise"), "fp8"),
     **dict.fromkeys(("int8_tensorwise", "int8_rowwise", "int8"), "int8"),

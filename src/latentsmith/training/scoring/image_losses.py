@@ -43,11 +43,10 @@ def measure_images(
         return None
     affordable = int(steps * order.mean_batch * batches.settings.accumulate) // SAMPLES_EACH
     chosen, measured = rows[: min(max(affordable, FEWEST), MOST)], {}
-    empty = batches.dist.on_all(lambda: batches.captions.conditioning(batches.empty))
 
     def both_losses(row: int) -> tuple[float, float]:
-        captioned, blank = list(batches.for_image(row, QUANTILES)), {name: each[None] for name, each in empty.items()}
-        return loss(captioned), loss(each._replace(conditioning=each.conditioning | blank) for each in captioned)
+        captioned, blank = (list(batches.for_image(row, QUANTILES, is_captioned)) for is_captioned in (True, False))
+        return loss(captioned), loss(blank)
 
     with progress_bar("Ranking the images", len(chosen)) as bar:
         for row in chosen:
