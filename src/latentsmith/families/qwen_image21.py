@@ -82,9 +82,7 @@ BASE = Release(
     INDEX,
     SHIFTS | {"use_dynamic_shifting": True, "shift_terminal": 0.02},
     {},
-    "has the shapes of Qwen-Image 2.1 and of its Turbo alike. If it is Turbo, sample with --steps 8, and train with "
-    f"--training-adapter {TURBO_ADAPTER}. Only qwen-image-2.1-turbo places those steps as Turbo was distilled to.",
-    {
+    parts={
         "text_encoder": qwen3_vl(4096, 12288, is_tied=False),
         "vae": {"_class_name": PARTS["vae"], **QwenImage21Autoencoder.released},
     },
@@ -147,6 +145,8 @@ class QwenImage21Denoiser(Denoiser):
 
     Neither the compiler nor the memory plan's meta device could follow that.
     """
+
+    replaces = "forward pass"
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__(network)

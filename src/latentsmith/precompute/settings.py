@@ -19,6 +19,7 @@ from latentsmith.settings import (
     MaxTokenLength,
     ModelsDir,
     ModelYaml,
+    ReleaseName,
     Settings,
     StorePath,
     TextEncoders,
@@ -52,6 +53,7 @@ class CachedDatasetSettings(DeviceSettings, Preprocessing):
     models_dir: ModelsDir = None
     clip_skip: ClipSkip = None
     max_token_length: MaxTokenLength = None
+    release: ReleaseName = None
 
 
 class CacheSettings(EncoderMemorySettings, ExecutorSettings, CachedDatasetSettings):
@@ -87,6 +89,7 @@ class EmbedSettings(ExecutorSettings):
     clip_skip: ClipSkip = None
     max_token_length: MaxTokenLength = None
     model_yaml: ModelYaml = None
+    release: ReleaseName = None
     force: bool = False
     """Overwrite --out, even if it is not an earlier result of this command or has been changed."""
     store: StorePath = None

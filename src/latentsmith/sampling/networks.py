@@ -83,11 +83,12 @@ class Networks:
             [family.meta_denoiser()],
         )
         working, counts = WORKING_VALUES * pixels * self.placement.dtype.itemsize, ParameterCounts.of(shapes)
-        planned = fit(counts, self.placement, self._memory, self._budget.less(working), FAST)
+        order = EXACT if family.quantizes_badly else FAST
+        planned = fit(counts, self.placement, self._memory, self._budget.less(working), order)
 
         @stage("Loading the denoiser")
         def load() -> Denoiser:
-            denoiser = family.load_denoiser(place("denoiser", shapes, self.placement, self._memory, FAST, working))
+            denoiser = family.load_denoiser(place("denoiser", shapes, self.placement, self._memory, order, working))
             kernel = attention_for(self.placement.device, self.placement.dtype)
             use_attention(repeated_blocks(denoiser.network).values(), kernel)
             if self._compiling.is_on:

@@ -21,6 +21,7 @@ from latentsmith.settings import (
     ModelMemorySettings,
     ModelsDir,
     ModelYaml,
+    ReleaseName,
     Settings,
     Spacing,
     TextEncoders,
@@ -103,6 +104,7 @@ class ModelAndLoraSettings(Settings):
     vae: Vae = None
     text_encoder: TextEncoders = ()
     model_yaml: ModelYaml = None
+    release: ReleaseName = None
     models_dir: ModelsDir = None
     clip_skip: ClipSkip = None
     max_token_length: MaxTokenLength = None
