@@ -13,6 +13,7 @@ from support.datasets import make_image, write_files, write_photos
 from support.fast import graphs  # noqa: F401
 from support.runs import PARITY_DB, QUIET, flags, fork, metric, ours
 from support.single_files import exported, hollow, saved
+from torch.utils.data import DataLoader
 
 import latentsmith
 from latentsmith.diffusion.flow import Flow, FlowMap
@@ -63,6 +64,30 @@ def test_references_and_a_negative_prompt_of_another_length(models, pipeline):
     theirs = stock.draw(pipeline, LONG, negative="blurry", references=[first, second])
     assert stock.psnr(ours(models("flux3"), LONG, negative="blurry", reference=[first, second]), theirs) >= PARITY_DB
     assert stock.psnr(ours(models("flux3"), LONG, negative="blurry", reference=[second, first]), theirs) < PARITY_DB
+
+
+@pytest.mark.parametrize(("size", "drawn"), [(None, (70, 90)), ((64, 48), (64, 48))])
+def test_a_lone_reference_is_padded_and_the_image_is_cut_back_to_it(models, pipeline, size, drawn):
+    reference = make_image(0, (70, 90))
+    image = ours(models("flux3"), size=size, reference=reference)
+    assert image.size == drawn
+    assert stock.psnr(image, stock.draw(pipeline, "a red fox", size=size, references=[reference])) >= PARITY_DB
+
+
+def test_a_data_loader_takes_captions_of_different_lengths(models, tmp_path):
+    cached = latentsmith.CachedDataset(captioned(tmp_path / "photos", CAPTIONS[:3]), models("flux3"), device="cpu")
+    mixed, alone = DataLoader(cached, batch_size=2)
+    assert [batch[TEXT_MASK].sum(1).tolist() for batch in (mixed, alone)] == [[80, 160], [80]]
+    assert mixed["hidden"][mixed[TEXT_MASK]].equal(torch.cat([cached[index]["hidden"] for index in (0, 1)]))
+
+
+def test_a_lora_of_the_fused_qkv_is_cut_into_its_three_layers(models, pipeline, tmp_path):
+    width, name = pipeline.transformer.inner_dim, "diffusion_model.single_blocks.0.qkv"
+    down, up = torch.randn(2, width), torch.randn(3 * width, 2)
+    lora = saved({f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}, tmp_path / "a.safetensors")
+    read = read_adapters(lora, open_model(models("flux3")).lora_keys)[DENOISER]
+    parts = [read[f"single_transformer_blocks.0.attn.to_{each}"] for each in "qkv"]
+    torch.testing.assert_close(torch.cat([each.up @ each.down for each in parts]), up @ down)
 
 
 def test_the_distilled_model_is_told_where_each_step_ends(models, monkeypatch):
@@ -192,6 +217,7 @@ def test_comfyuis_three_files_draw_what_the_folder_does(models, pipeline, tmp_pa
     for key in [key for key in tensors if "q_proj" in key]:
         parts = [tensors.pop(key.replace("q_proj", f"{name}_proj")) for name in "qkv"]
         tensors[key.replace("q_proj", "qkv")] = torch.cat(parts)
+    tensors["single_blocks.0.comfy_attention.config"] = torch.zeros(35, dtype=torch.uint8)  # As its int8 files have.
     comfy = tmp_path / "models"
     for kind in ("diffusion_models", "text_encoders", "vae"):
         (comfy / kind).mkdir(parents=True)

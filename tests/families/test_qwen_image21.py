@@ -23,6 +23,9 @@ from latentsmith.lora.keys import DENOISER
 from latentsmith.models.registry import open_model
 from latentsmith.precompute.job import CacheJob
 from latentsmith.store import garbage
+from latentsmith.training.config.settings import TrainSettings
+from latentsmith.training.scoring.image_losses import measure_images
+from latentsmith.training.training_adapter import choose_adapter
 from latentsmith.weights.loader import read_weights
 
 NAME, WIDTH = "qwen-image-2.1", 4096
@@ -158,6 +161,30 @@ def test_previews_see_their_references(model, pipeline, edits, tmp_path, loads, 
         loads.clear()
         latentsmith.train(source, model, run, **settings | {"steps": 2})
         assert loads and "text_encoder" not in loads
+
+
+def test_an_edit_is_ranked_against_the_empty_caption_with_its_reference(model, pipeline, edits, tmp_path, monkeypatch):
+    (source, options), batches = edits, []
+    monkeypatch.setattr("latentsmith.training.scoring.image_losses.QUANTILES", (0.8,))
+
+    def measure(given, _, *others):
+        measure_images(given, lambda some: batches.extend(some) or 1.0, *others)
+
+    monkeypatch.setattr("latentsmith.training.loop.measure_images", measure)
+    monkeypatch.setattr("latentsmith.training.preservation.DRIFT_STEPS", 1)
+    latentsmith.train(source, model, tmp_path / "run", **QUIET | options | {"steps": 1, "validate_every": 5})
+    with torch.no_grad():
+        hidden, _, slots = pipeline.encode_prompt("", [Image.open(options["references"][0] / "0.png")])
+    torch.testing.assert_close(batches[1].conditioning["hidden"][0], hidden[~slots], rtol=0, atol=1e-4)
+
+
+def test_the_base_names_a_training_adapter_and_only_turbo_takes_one_unasked(released, model, hub, capsys):
+    hub.models |= dict.fromkeys(qwen_image21.QwenImage21.aliases.values(), model)
+    family = open_model(released)
+    assert choose_adapter(family, TrainSettings(), is_resumed=False) is None
+    assert f"without --training-adapter {qwen_image21.ADAPTER}" in capsys.readouterr().err
+    turbo = open_model(released, release=f"{NAME}-turbo")
+    assert turbo.defaults.training_adapter == qwen_image21.TURBO_ADAPTER
 
 
 def test_check_plans_an_edit_and_no_text_is_refused(model, edits, tmp_path, loads):

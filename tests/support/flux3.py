@@ -62,7 +62,8 @@ class Flux3(StockModel):
         return pipeline
 
     def draw(self, pipeline, prompt, *, size, steps, guidance, generator, negative, references):
-        options = {"width": size[0], "height": size[1], "num_inference_steps": steps, "generator": generator}
+        options = {"width": size[0], "height": size[1]} if size else {}
+        options |= {"num_inference_steps": steps, "generator": generator}
         if self.is_guided:
             pipeline.update_components(guider=diffusers.ClassifierFreeGuidance(guidance))
             options["negative_prompt"] = negative

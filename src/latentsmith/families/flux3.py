@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import torch
+from PIL import Image
 from torch import nn
 from torch.nn import functional
 
@@ -21,6 +22,7 @@ from latentsmith.encoders.batching import by_length
 from latentsmith.encoders.specs import TextModel
 from latentsmith.encoders.unpadded import UnpaddedPrompt, UnpaddedTextSpec
 from latentsmith.families.base import (
+    Box,
     Configs,
     Denoiser,
     Family,
@@ -139,9 +141,8 @@ class MaskedFlux3Denoiser(Flux3Denoiser):
             streams += self._through(blocks, [stream], [early], ids, mask if is_text else None)
             joint.append(network.single_stream_modulations[mode](row))
         keys = torch.cat([mask, torch.ones(len(mask), sum(map(len, places)), device=latents.device)], 1)
-        image = self._through(network.single_transformer_blocks, streams, joint, torch.cat([text_ids, *places]), keys)[
-            1
-        ]
+        ids = torch.cat([text_ids, *places])
+        image = self._through(network.single_transformer_blocks, streams, joint, ids, keys)[1]
         prediction = network.proj_out(network.norm_out(image, now[:, None]))
         return torch.unflatten(prediction.transpose(1, 2), 2, latents.shape[2:])
 
@@ -235,6 +236,13 @@ class Flux3Klein(Family):
         kind, config = FlowMap if self.is_distilled else Flow, self.scheduler_config
         return kind(config, training_mu=lambda tokens: math.log(config.get("shift", 1)))
 
+    def pad_reference(self, image: Image.Image) -> tuple[torch.Tensor, Box]:
+        """By reflection, and within 4 megapixels."""
+        from diffusers.modular_pipelines.flux3.image_processor import Flux3ImageProcessor
+
+        pixels, found = Flux3ImageProcessor(self.size_multiple).preprocess(image)
+        return pixels[0], found["reference_crop"]
+
     def load_denoiser(self, placement: Placement) -> Denoiser:
         denoiser = super().load_denoiser(placement)
         for module in denoiser.modules():
@@ -246,6 +254,5 @@ class Flux3Klein(Family):
         use_lean_flux3_layers(network)
 
     def arrange_step_noise(self, drawn: torch.Tensor) -> torch.Tensor:
-        return drawn.view(len(drawn), *drawn.shape[2:], -1).permute(
-            0, 3, 1, 2
-        )  # diffusers' latents are tokens by then.
+        """diffusers' latents are tokens by then."""
+        return drawn.view(len(drawn), *drawn.shape[2:], -1).permute(0, 3, 1, 2)

@@ -230,11 +230,11 @@ class QwenImage21(Family):
         return None
 
     def _defaults(self) -> ModelDefaults:
-        own = ModelDefaults(self.native_resolution, 40, 1.0, training_adapter=ADAPTER, distilled=TURBO.alias)
+        own = ModelDefaults(self.native_resolution, 40, 1.0, advised_adapter=ADAPTER, distilled=TURBO.alias)
         if sigmas := self._sample_sigmas:
             own = ModelDefaults(own.resolution, len(sigmas), 1.0, guided="never", training_adapter=TURBO_ADAPTER)
         is_released = all(self.denoiser_files.config.get(key, size) == size for key, size in SIZES.items())
-        return own if is_released else replace(own, training_adapter=None)
+        return own if is_released else replace(own, training_adapter=None, advised_adapter=None)
 
     @property
     def size_multiple(self) -> int:

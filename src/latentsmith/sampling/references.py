@@ -18,10 +18,10 @@ from latentsmith.data.files import File, UnusableError
 from latentsmith.encoders.autoencoder import Autoencoder, VaeEncoder
 from latentsmith.encoders.base import Illustrated, Prompt
 from latentsmith.errors import LatentsmithError
-from latentsmith.families.base import Family
+from latentsmith.families.base import Box, Family
 from latentsmith.files.paths import open_filesystem
 from latentsmith.files.run_folder import RunFolder
-from latentsmith.sampling.images import to_pixels
+from latentsmith.sampling.images import to_image, to_pixels
 from latentsmith.sampling.settings import Reference
 from latentsmith.settings import listed
 
@@ -29,6 +29,7 @@ from latentsmith.settings import listed
 class References(NamedTuple):
     family: Family
     images: list[Image.Image]
+    box: Box | None = None  # Where the one image is within its padding, if it is `padded`.
 
     @classmethod
     def read(cls, family: Family, given: Reference | Sequence[Reference]) -> "References":
@@ -42,6 +43,12 @@ class References(NamedTuple):
             [read_image(each, "reference", check_reference, family.autoencoder.has_alpha) for each in references],
         )
 
+    def padded(self) -> "References":
+        """As `sample` takes a lone one, if the family's pipeline does not trim it."""
+        if len(self.images) != 1 or not (whole := self.family.pad_reference(self.images[0])):
+            return self
+        return References(self.family, [to_image(whole[0])], whole[1])
+
     @property
     def size(self) -> tuple[int, int] | None:
         """The size to generate by default, as diffusers has it: the first one's, or the last if they are scaled."""
@@ -49,6 +56,8 @@ class References(NamedTuple):
 
     def _crop(self, image: Image.Image, target: tuple[int, int] | None) -> Crop:
         family = self.family
+        if self.box:
+            return Crop(image.size, 0, 0, image.size)
         if family.scales_references:
             side = family.defaults.resolution
             return stretched_crop(image.size, family.size_multiple, target or (side, side))

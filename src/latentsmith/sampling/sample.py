@@ -49,13 +49,15 @@ def sample_with(networks: Networks, model: Family, settings: SampleSettings, pro
     family = contenders[0].family
     start = _read_start(family, settings)
     vae, references = family.autoencoder.tiled(settings.vae_tile), References.read(family, settings.reference)
+    matches = {each: _matches_size(each, settings) for each in contenders}
+    references = references if any(matches.values()) else references.padded()
     size = init_image.size_for(family, start) if start and settings.size is None else references.size
     asked = request_for(family, shots[0].settings, size, is_from_noise=not start)
     request = init_image.shortened(family, asked, settings.steps, settings.strength) if start else asked
     for shot in shots:
         check_seed(shot.settings.seed)
     files = choose_files(settings, len(shots), request.size)
-    targets = {each: request.size if _matches_size(each, settings) else None for each in contenders}
+    targets = {each: request.size if matches[each] else None for each in contenders}
     if not references.images:
         _point_out_edits(contenders)
     loras, passes = LoraFiles(contenders), _passes(family, request, settings)
@@ -80,6 +82,8 @@ def sample_with(networks: Networks, model: Family, settings: SampleSettings, pro
         with stage("Decoding"):
             latents = [states[shot][0].to(networks.placement.device) for shot in sound]
             images = decode(vae, networks.placement, latents, partial(networks.vae_decoder, request.size))
+    if references.box and settings.size is None and not start:
+        images = [image.crop(references.box) for image in images]
     return write_results(settings, asked, shots, dict(zip(sound, images, strict=True)), files)
 
 
