@@ -63,7 +63,6 @@ class Release(NamedTuple):
     pipeline: Config
     scheduler: Config
     vae: Config
-    caveat: str = ""  # What to tell whoever opens such a file.
     parts: Mapping[str, Config] = {}  # The sizes of its VAE and text encoders, by folder.
 
 

@@ -9,6 +9,7 @@ from copy import copy
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from latentsmith.checkpoints import ldm
 from latentsmith.checkpoints.detection import ADAPTER, DetectedNetwork, SingleFileCheckpoint, open_checkpoint
@@ -73,7 +74,8 @@ class ModelLoader:
     def lone_denoiser(self) -> tuple[type[Family], ModelFiles]:
         """A folder that has only `transformer/`, as ai-toolkit saves one. The rest is found as for a single file."""
         found, denoiser = self._found, Component(self._found.repository, LONE_DENOISER)
-        config = dict(stock_meta_model(denoiser.config, denoiser).config) | denoiser.config  # With its defaults.
+        network: Any = stock_meta_model(denoiser.config, denoiser)
+        config = dict(network.config) | denoiser.config  # With its class's defaults.
         like = releases.candidates(self._families, config)
         like = [each for each in like if each.family.recognises({**each.release.parts, LONE_DENOISER: config})]
         if found.model_yaml or not like:
