@@ -257,7 +257,7 @@ def pair(name, outputs=64, inputs=64):
     [
         (pair("lora_unet_single_blocks_0_linear1", 21504, 3072), r"It fits flux1-dev and flux1-schnell\."),
         (pair("diffusion_model.single_blocks.0.linear1", 27648, 3072), r"It fits klein-4b \(flux2-klein\) and"),
-        (pair("transformer.transformer_blocks.7.attn.to_q", 6144, 6144), r"It fits flux2-dev\."),
+        (pair("transformer.transformer_blocks.7.attn.add_q_proj", 6144, 6144), r"It fits flux2-dev\."),
         (pair("lora_unet_input_blocks_4_1_transformer_blocks_0_attn2_to_k", 640, 2048), r"It fits sdxl\."),
         (pair("lora_unet_down_blocks_0_attentions_0_proj_in", 320, 320), r"It fits sd15 and lcm\."),
         (pair("transformer.single_transformer_blocks.0.proj_mlp"), "names of flux1, at a size that was not released"),

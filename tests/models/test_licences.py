@@ -2,10 +2,11 @@
 
 import pytest
 from support.runs import ours
+from support.single_files import exported
 
 import latentsmith
 from latentsmith import LatentsmithError
-from latentsmith.models.registry import FAMILIES, open_model
+from latentsmith.models.registry import FAMILIES
 
 DEV = "black-forest-labs/FLUX.1-dev"
 TERMS = f"{DEV} is under the FLUX.1 [dev] Non-Commercial License. It does not allow commercial use"
@@ -33,9 +34,10 @@ def test_whoever_has_not_passed_the_gate_learns_what_they_would_accept(models, h
     assert TERMS in " ".join(capsys.readouterr().err.split())
 
 
-def test_a_folder_may_hold_anything_so_has_none(models, hub):
+def test_it_is_told_once_for_all_the_parts_that_a_file_lacks(models, hub, tmp_path, capsys):
     hub.models[DEV] = models("flux1-dev")
-    assert open_model(DEV).licence.is_gated and open_model(models("flux1-dev")).licence is None
+    ours(exported(models("flux1-dev"), tmp_path / "a.safetensors"), steps=1)
+    assert " ".join(capsys.readouterr().err.split()).count(TERMS) == 1
 
 
 @pytest.mark.parametrize("family", [each for each in FAMILIES if each.denoiser_folder == "transformer"])

@@ -236,12 +236,6 @@ class Family(ABC):
         return read_defaults(self.model_files.repository) | flags
 
     @property
-    def licence(self) -> Licence | None:
-        """Of a model that was named by an alias or by the same Hub id. A folder or a file may hold any fine-tune."""
-        repo = self.model_files.repository.name.partition("@")[0].lower()
-        return next((each for alias, each in self.licences.items() if self.aliases[alias].lower() == repo), None)
-
-    @property
     def max_token_length(self) -> int | None:
         return self.stated.get("max_token_length")
 

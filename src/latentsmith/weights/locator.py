@@ -84,6 +84,7 @@ class Locator:
     aliases: Mapping[str, str]
     downloads: PathLike | None = None
     licences: Mapping[str, Licence] = field(default_factory=dict)  # By Hub id, in lower case.
+    _on_hub: dict[str, Repository | None] = field(default_factory=dict, compare=False)  # Several parts may share one.
 
     def locate(
         self,
@@ -144,7 +145,9 @@ class Locator:
             return Folder(path)
         if os.path.isfile(path):
             return SingleFile(str(path), Folder(path.parent), path.name)
-        if "--" not in name and ".." not in name and (repository := _on_the_hub(name, downloads, self.licences)):
+        if "--" not in name and ".." not in name and name not in self._on_hub:
+            self._on_hub[name] = _on_the_hub(name, downloads, self.licences)
+        if repository := self._on_hub.get(name):
             return repository
         raise LatentsmithError(
             f"There is no model '{name}'.{did_you_mean(name, self.aliases)} Give a folder, a file, a Hub id like "
