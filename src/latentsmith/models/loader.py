@@ -180,7 +180,7 @@ class ModelLoader:
     def _open(self, file: SingleFile) -> SingleFileCheckpoint:
         return open_checkpoint(file, (*self._denoisers, *self._vaes, *ENCODERS))
 
-    def _candidates(self, denoiser: DetectedNetwork, checkpoint: SingleFileCheckpoint) -> list[releases.Candidate]:
+    def _candidates(self, denoiser: DetectedNetwork, checkpoint: SingleFileCheckpoint) -> list[releases.FamilyRelease]:
         """The released models that it may be. Those that have as many encoders as the file come first."""
         config, encoders = denoiser.described().config, len(checkpoint.of(*ENCODERS))
         kinds = releases.candidates([e for e in self._families if e.state_dict_adapter == denoiser.adapter], config)

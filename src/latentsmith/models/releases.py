@@ -12,7 +12,7 @@ from latentsmith.weights.single_file import Config
 KIND = ("guidance_embeds", "time_cond_proj_dim", "addition_embed_type", "flow_map")
 
 
-class Candidate(NamedTuple):
+class FamilyRelease(NamedTuple):
     family: type[Family]
     release: Release
 
@@ -22,14 +22,14 @@ class Candidate(NamedTuple):
         return is_alike and config.get("_class_name") == own["_class_name"]
 
 
-def candidates(families: Sequence[type[Family]], config: Config) -> list[Candidate]:
+def candidates(families: Sequence[type[Family]], config: Config) -> list[FamilyRelease]:
     """Those that take the same inputs, at any size. Those that also read text of its width, if there are any."""
-    every = [Candidate(family, release) for family in families for release in family.releases]
+    every = [FamilyRelease(family, release) for family in families for release in family.releases]
     like = [each for each in every if each.is_like(config)]
     return [e for e in like if e.family.text_width(e.release.denoiser) == e.family.text_width(config)] or like
 
 
-def choose(name: str, found: Sequence[Candidate], alias: str | None) -> Candidate:
+def choose(name: str, found: Sequence[FamilyRelease], alias: str | None) -> FamilyRelease:
     """The one of that alias, or else the first. `name` is the file's, and decides nothing."""
     if chosen := next((each for each in found if alias in (None, each.release.alias)), None):
         return chosen
@@ -37,7 +37,7 @@ def choose(name: str, found: Sequence[Candidate], alias: str | None) -> Candidat
     raise LatentsmithError(f"{name} cannot be the release {alias}: it has the shapes of {aliases}.")
 
 
-def note_twins(name: str, chosen: Candidate) -> None:
+def note_twins(name: str, chosen: FamilyRelease) -> None:
     for other in _twins(chosen)[1:]:
         note(
             f"{name} is taken for {chosen.release.alias}, whose shapes {other.alias} has too. "
@@ -45,7 +45,7 @@ def note_twins(name: str, chosen: Candidate) -> None:
         )
 
 
-def as_released(chosen: Candidate, index: Config, scheduler: Config) -> tuple[Config, Config]:
+def as_released(chosen: FamilyRelease, index: Config, scheduler: Config) -> tuple[Config, Config]:
     """A pipeline's index and scheduler, with all that tells this release from the others of its shapes."""
     own, twins = chosen.release.pipeline, _twins(chosen)
     marks = {key for twin in twins for key in twin.pipeline if any(key not in each.pipeline for each in twins)}
@@ -53,5 +53,5 @@ def as_released(chosen: Candidate, index: Config, scheduler: Config) -> tuple[Co
     return index, chosen.release.scheduler if len(twins) > 1 else scheduler
 
 
-def _twins(chosen: Candidate) -> list[Release]:
+def _twins(chosen: FamilyRelease) -> list[Release]:
     return [each for each in chosen.family.releases if each.denoiser == chosen.release.denoiser]
