@@ -29,16 +29,16 @@ _Stop = Callable[[], bool] | threading.Event
 
 def train(
     source: _Path | None = ..., model: _Path | None = ..., out: _Path | None = ..., *, vae: _Path | None = ...,
-    text_encoder: _Paths | None = ..., model_yaml: _Path | None = ..., models_dir: _Path | None = ...,
-    clip_skip: int | None = ..., max_token_length: Literal[75, 150, 225] | None = ...,
-    spacing: Literal['leading', 'trailing', 'linspace'] | None = ..., trigger: str | None = ...,
-    default_caption: str | None = ..., caption_extension: str | None = ..., metadata_file: _Path | None = ...,
-    resolution: int | str | Sequence[int] | None = ..., square: bool = ..., flip: bool = ...,
-    caption_variants: bool = ..., caption_wildcards: bool = ..., caption_replace: str | Sequence[str] | None = ...,
-    shuffle_tags: int = ..., keep_tags: int = ..., keep_tokens_separator: str | None = ...,
-    secondary_separator: str | None = ..., caption_separator: str = ..., caption_prefix: str = ...,
-    caption_suffix: str = ..., references: _Paths | None = ..., match_target_size: bool = ...,
-    masks: _Path | None = ..., repeats: int | None = ..., caption_dropout: float = ...,
+    text_encoder: _Paths | None = ..., model_yaml: _Path | None = ..., release: str | None = ...,
+    models_dir: _Path | None = ..., clip_skip: int | None = ..., max_token_length: Literal[75, 150, 225] | None = ...,
+    spacing: Literal['leading', 'trailing', 'linspace'] | None = ..., training_adapter: _Path | None = ...,
+    trigger: str | None = ..., default_caption: str | None = ..., caption_extension: str | None = ...,
+    metadata_file: _Path | None = ..., resolution: int | str | Sequence[int] | None = ..., square: bool = ...,
+    flip: bool = ..., caption_variants: bool = ..., caption_wildcards: bool = ...,
+    caption_replace: str | Sequence[str] | None = ..., shuffle_tags: int = ..., keep_tags: int = ...,
+    keep_tokens_separator: str | None = ..., secondary_separator: str | None = ..., caption_separator: str = ...,
+    caption_prefix: str = ..., caption_suffix: str = ..., references: _Paths | None = ...,
+    match_target_size: bool = ..., masks: _Path | None = ..., repeats: int | None = ..., caption_dropout: float = ...,
     datasets: Sequence[Mapping[str, Any]] = ..., regularisation: _Path | None = ...,
     regularisation_caption: str | None = ..., regularisation_weight: float = ...,
     holdout: _Path | int | Sequence[_Path] = ..., batch_size: int = ..., accumulate: int = ...,
@@ -57,9 +57,9 @@ def train(
     score_model: _Path | None = ...,
     log_with: Literal['tensorboard', 'wandb'] | Sequence[Literal['tensorboard', 'wandb']] | None = ...,
     preview_every: int = ..., preview_every_epochs: int | None = ..., preview_prompt: str | Sequence[str] | None = ...,
-    preview_reference: _Paths | None = ..., preview_steps: int = ..., previews: Sequence[Mapping[str, Any]] = ...,
-    memory: float | None = ..., quantize_text: _Quantization | None = ..., offload_text: float | None = ...,
-    vae_tile: int | None = ..., quantize: _Quantization | None = ...,
+    preview_reference: _Paths | None = ..., preview_steps: int = ..., preview_model: _Path | None = ...,
+    previews: Sequence[Mapping[str, Any]] = ..., memory: float | None = ..., quantize_text: _Quantization | None = ...,
+    offload_text: float | None = ..., vae_tile: int | None = ..., quantize: _Quantization | None = ...,
     w8a8: Literal['off', 'forward', 'both'] | None = ..., offload: float | None = ...,
     compile: Literal['auto', 'on', 'off'] = ..., device: str | None = ..., dtype: _Dtype | None = ...,
     parallel: Literal['ddp', 'fsdp'] | None = ..., gradient_checkpointing: bool | None = ..., no_text: bool = ...,
@@ -69,16 +69,16 @@ def train(
 
 def check(
     source: _Path | None = ..., model: _Path | None = ..., *, vae: _Path | None = ...,
-    text_encoder: _Paths | None = ..., model_yaml: _Path | None = ..., models_dir: _Path | None = ...,
-    clip_skip: int | None = ..., max_token_length: Literal[75, 150, 225] | None = ...,
-    spacing: Literal['leading', 'trailing', 'linspace'] | None = ..., trigger: str | None = ...,
-    default_caption: str | None = ..., caption_extension: str | None = ..., metadata_file: _Path | None = ...,
-    resolution: int | str | Sequence[int] | None = ..., square: bool = ..., flip: bool = ...,
-    caption_variants: bool = ..., caption_wildcards: bool = ..., caption_replace: str | Sequence[str] | None = ...,
-    shuffle_tags: int = ..., keep_tags: int = ..., keep_tokens_separator: str | None = ...,
-    secondary_separator: str | None = ..., caption_separator: str = ..., caption_prefix: str = ...,
-    caption_suffix: str = ..., references: _Paths | None = ..., match_target_size: bool = ...,
-    masks: _Path | None = ..., repeats: int | None = ..., caption_dropout: float = ...,
+    text_encoder: _Paths | None = ..., model_yaml: _Path | None = ..., release: str | None = ...,
+    models_dir: _Path | None = ..., clip_skip: int | None = ..., max_token_length: Literal[75, 150, 225] | None = ...,
+    spacing: Literal['leading', 'trailing', 'linspace'] | None = ..., training_adapter: _Path | None = ...,
+    trigger: str | None = ..., default_caption: str | None = ..., caption_extension: str | None = ...,
+    metadata_file: _Path | None = ..., resolution: int | str | Sequence[int] | None = ..., square: bool = ...,
+    flip: bool = ..., caption_variants: bool = ..., caption_wildcards: bool = ...,
+    caption_replace: str | Sequence[str] | None = ..., shuffle_tags: int = ..., keep_tags: int = ...,
+    keep_tokens_separator: str | None = ..., secondary_separator: str | None = ..., caption_separator: str = ...,
+    caption_prefix: str = ..., caption_suffix: str = ..., references: _Paths | None = ...,
+    match_target_size: bool = ..., masks: _Path | None = ..., repeats: int | None = ..., caption_dropout: float = ...,
     datasets: Sequence[Mapping[str, Any]] = ..., regularisation: _Path | None = ...,
     regularisation_caption: str | None = ..., regularisation_weight: float = ...,
     holdout: _Path | int | Sequence[_Path] = ..., batch_size: int = ..., accumulate: int = ...,
@@ -97,9 +97,9 @@ def check(
     validate_every: int = ..., score: bool = ..., score_model: _Path | None = ...,
     log_with: Literal['tensorboard', 'wandb'] | Sequence[Literal['tensorboard', 'wandb']] | None = ...,
     preview_every: int = ..., preview_every_epochs: int | None = ..., preview_prompt: str | Sequence[str] | None = ...,
-    preview_reference: _Paths | None = ..., preview_steps: int = ..., previews: Sequence[Mapping[str, Any]] = ...,
-    memory: float | None = ..., quantize_text: _Quantization | None = ..., offload_text: float | None = ...,
-    vae_tile: int | None = ..., quantize: _Quantization | None = ...,
+    preview_reference: _Paths | None = ..., preview_steps: int = ..., preview_model: _Path | None = ...,
+    previews: Sequence[Mapping[str, Any]] = ..., memory: float | None = ..., quantize_text: _Quantization | None = ...,
+    offload_text: float | None = ..., vae_tile: int | None = ..., quantize: _Quantization | None = ...,
     w8a8: Literal['off', 'forward', 'both'] | None = ..., offload: float | None = ...,
     compile: Literal['auto', 'on', 'off'] = ..., device: str | None = ..., dtype: _Dtype | None = ...,
     parallel: Literal['ddp', 'fsdp'] | None = ..., gradient_checkpointing: bool | None = ..., no_text: bool = ...,
@@ -127,11 +127,11 @@ def cache(
     caption_suffix: str = ..., references: _Paths | None = ..., match_target_size: bool = ...,
     masks: _Path | None = ..., device: str | None = ..., dtype: _Dtype | None = ..., store: _Path | None = ...,
     vae: _Path | None = ..., text_encoder: _Paths = ..., models_dir: _Path | None = ..., clip_skip: int | None = ...,
-    max_token_length: Literal[75, 150, 225] | None = ..., ray: str | None = ..., workers: int | None = ...,
-    memory: float | None = ..., quantize_text: _Quantization | None = ..., offload_text: float | None = ...,
-    vae_tile: int | None = ..., model_yaml: _Path | None = ..., no_text: bool = ..., batch_size: int | None = ...,
-    part: str | tuple[int, int] | None = ..., output_dir: _Path | None = ..., cache_dir: _Path | None = ...,
-    seed: int = ..., on_event: _Listener | None = ..., stop: _Stop | None = ...
+    max_token_length: Literal[75, 150, 225] | None = ..., release: str | None = ..., ray: str | None = ...,
+    workers: int | None = ..., memory: float | None = ..., quantize_text: _Quantization | None = ...,
+    offload_text: float | None = ..., vae_tile: int | None = ..., model_yaml: _Path | None = ..., no_text: bool = ...,
+    batch_size: int | None = ..., part: str | tuple[int, int] | None = ..., output_dir: _Path | None = ...,
+    cache_dir: _Path | None = ..., seed: int = ..., on_event: _Listener | None = ..., stop: _Stop | None = ...
 ) -> CacheSummary:
     """Encode whatever the store lacks. A damaged tar or table raises, but only after all the rest is cached."""
 
@@ -141,8 +141,8 @@ def embed(
     pooling: Literal['full_concat', 'mean_pooling', 'pool_every_n_layers_and_concat'] | None = ...,
     layers: str | Sequence[int] | None = ..., length: int | None = ..., text_encoder: _Paths = ...,
     models_dir: _Path | None = ..., clip_skip: int | None = ..., max_token_length: Literal[75, 150, 225] | None = ...,
-    model_yaml: _Path | None = ..., force: bool = ..., store: _Path | None = ..., on_event: _Listener | None = ...,
-    stop: _Stop | None = ...
+    model_yaml: _Path | None = ..., release: str | None = ..., force: bool = ..., store: _Path | None = ...,
+    on_event: _Listener | None = ..., stop: _Stop | None = ...
 ) -> Embeddings:
     """Embed a list of captions, or those of a file or dataset. `out` also gets them, as safetensors or a pickle."""
 
@@ -152,8 +152,8 @@ def sample(
     negative: str = ..., sampler: Literal['euler', 'euler-a', 'dpmpp-2m', 'ddim', 'lcm'] | None = ...,
     seed: int | str | Sequence[int] = ..., trigger: str | None = ..., device: str | None = ...,
     lora: _Path | tuple[_Path, float] | Sequence[_Path | tuple[_Path, float]] = ..., vae: _Path | None = ...,
-    text_encoder: _Paths = ..., model_yaml: _Path | None = ..., models_dir: _Path | None = ...,
-    clip_skip: int | None = ..., max_token_length: Literal[75, 150, 225] | None = ...,
+    text_encoder: _Paths = ..., model_yaml: _Path | None = ..., release: str | None = ...,
+    models_dir: _Path | None = ..., clip_skip: int | None = ..., max_token_length: Literal[75, 150, 225] | None = ...,
     spacing: Literal['leading', 'trailing', 'linspace'] | None = ..., memory: float | None = ...,
     quantize_text: _Quantization | None = ..., offload_text: float | None = ..., vae_tile: int | None = ...,
     quantize: _Quantization | None = ..., w8a8: Literal['off', 'forward', 'both'] | None = ...,
@@ -169,8 +169,8 @@ def sample(
 def export(
     model: _Path, *, to: str, out: _Path | None = ...,
     lora: _Path | tuple[_Path, float] | Sequence[_Path | tuple[_Path, float]] = ..., vae: _Path | None = ...,
-    text_encoder: _Paths = ..., model_yaml: _Path | None = ..., models_dir: _Path | None = ...,
-    clip_skip: int | None = ..., max_token_length: Literal[75, 150, 225] | None = ...,
+    text_encoder: _Paths = ..., model_yaml: _Path | None = ..., release: str | None = ...,
+    models_dir: _Path | None = ..., clip_skip: int | None = ..., max_token_length: Literal[75, 150, 225] | None = ...,
     spacing: Literal['leading', 'trailing', 'linspace'] | None = ..., no_verify: bool = ..., dtype: _Dtype | None = ...,
     size: str | int | tuple[int, int] | Sequence[str | int | tuple[int, int]] = ..., bits: int | None = ...,
     device: str | None = ..., weights_url: str | None = ..., text_encoder_bits: int | None = ...,
@@ -235,6 +235,7 @@ class CachedDataset(_CachedDataset):
         caption_suffix: str = ..., references: _Paths | None = ..., match_target_size: bool = ...,
         masks: _Path | None = ..., device: str | None = ..., dtype: _Dtype | None = ..., store: _Path | None = ...,
         vae: _Path | None = ..., text_encoder: _Paths = ..., models_dir: _Path | None = ..., clip_skip: int | None = ...,
-        max_token_length: Literal[75, 150, 225] | None = ..., on_event: _Listener | None = ..., stop: _Stop | None = ...
+        max_token_length: Literal[75, 150, 225] | None = ..., release: str | None = ..., on_event: _Listener | None = ...,
+        stop: _Stop | None = ...
     ) -> None:
         """A torch Dataset that caches whatever is missing, then serves samples in source order with no model in memory."""
