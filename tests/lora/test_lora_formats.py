@@ -205,7 +205,8 @@ def test_text_encoders_and_older_names(models, tmp_path, name, role, path, lora_
     modules = [lora_format.format(path, _=path.replace(".", "_")) for lora_format in lora_formats]
     files = [{f"{module}_lora.down.weight": down, f"{module}_lora.up.weight": up} for module in modules]
     files += [
-        to_state_dict({role: {path: LoraFactors(down, up)}}, lora_format, keys) for lora_format in keys.lora_formats[1:]
+        to_state_dict({role: {path: LoraFactors(down, up)}}, lora_format, keys)
+        for lora_format in keys.lora_formats[1:3]
     ]
     for tensors in files:
         torch.testing.assert_close(

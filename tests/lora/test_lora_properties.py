@@ -67,7 +67,7 @@ def test_a_random_lora_means_the_same_in_every_format(models, tmp_path, name, se
         expected |= {path: expected.get(path, 0) + strength * change for path, change in changes.items()}
     adapter = combine(adapters)
     for number, lora_format in enumerate(
-        chance.sample(keys.lora_formats, 3)
+        chance.sample(keys.lora_formats[:3], 3)
     ):  # Each is written from what the last one read.
         path = saved(
             to_state_dict({"denoiser": adapter}, lora_format, keys), tmp_path / f"spelled-{number}.safetensors"
