@@ -44,6 +44,11 @@ def released_names(kind, adapter):
     return shapes, original_shapes(shapes, adapter.naming(shapes))
 
 
+def test_memory_is_planned_for_the_decoders_own_width(saved):
+    ours, _, vae = saved
+    assert ours.decoder_width == vae.decoder.conv_out.in_channels
+
+
 @pytest.mark.parametrize("tile", [None, 64])
 def test_both_halves_match(saved, tile):
     ours, _, vae = saved

@@ -54,6 +54,11 @@ class Autoencoder(ABC):
         """The encoder's channels at each resolution, which halves from one to the next."""
 
     @property
+    def decoder_width(self) -> int:
+        """The decoder's channels at the image's own resolution."""
+        return self.widths[0]
+
+    @property
     @abstractmethod
     def latent_channels(self) -> int:
         """Before any are folded."""

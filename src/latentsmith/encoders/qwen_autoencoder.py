@@ -51,6 +51,11 @@ class QwenImageAutoencoder(Autoencoder):
         return [sizes["base_dim"] * multiple for multiple in sizes["dim_mult"]]
 
     @property
+    def decoder_width(self) -> int:
+        sizes = self.released | self.component.config
+        return int((sizes.get("decoder_base_dim") or sizes["base_dim"]) * sizes["dim_mult"][0])
+
+    @property
     def latent_channels(self) -> int:
         return int((self.released | self.component.config)["z_dim"])
 
@@ -83,7 +88,7 @@ class QwenImage21Autoencoder(QwenImageAutoencoder):
     """It decodes to RGBA. It encodes RGBA, and takes RGB to be opaque."""
 
     class_name, has_alpha = "AutoencoderKLQwenImage21", True
-    released: ClassVar = {"base_dim": 96, "z_dim": 64, "dim_mult": [1, 2, 4, 8, 8]}
+    released: ClassVar = {"base_dim": 96, "decoder_base_dim": 144, "z_dim": 64, "dim_mult": [1, 2, 4, 8, 8]}
     assumed: ClassVar = {"in_channels": 4, "out_channels": 4, "patch_size": None}
 
     def encode(self, vae: Any, pixels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -114,7 +114,8 @@ class Networks:
     ) -> Network:
         weights = sum(each.numel() for each in vae.meta_model().parameters()) * placement.dtype.itemsize
         pixels = math.prod(min(side, vae.tile or side) for side in size)
-        working = VAE_TENSORS * vae.widths[0] * pixels * placement.dtype.itemsize
+        width = vae.decoder_width if half == "decoder" else vae.widths[0]
+        working = VAE_TENSORS * width * pixels * placement.dtype.itemsize
         key = (str(vae.component), vae.tile)
         return self._get(f"VAE {half} in {placement.dtype}", key, (weights, 0), working, lambda: load(placement))
 
