@@ -14,8 +14,8 @@ import latentsmith
 from latentsmith.cli.main import run
 from latentsmith.compute.devices import Placement
 from latentsmith.demo import scenes
+from latentsmith.demo.dataset import sample_dataset, write_dataset
 from latentsmith.demo.judge import judge
-from latentsmith.demo.tour import _dataset, _write_dataset
 from latentsmith.extras import bitsandbytes
 from latentsmith.models.registry import open_model
 from latentsmith.weights.quantized_linear import block_layers, quantize_blocks
@@ -95,7 +95,7 @@ def losses():
 def judged():
     """A LoRA of the demo's cats is trained through each form, and then used on the exact model."""
     with tempfile.TemporaryDirectory() as work:
-        _write_dataset(photos := Path(work, "cats"), _dataset())
+        write_dataset(photos := Path(work, "cats"), sample_dataset())
         print("| Weights | --w8a8 | Images that follow their prompt |\n|---|---|---|")
         for quantize, w8a8 in [("none", "off"), *FORMS[:3], FORMS[-1]]:
             out = Path(work, f"{quantize}-{w8a8}")

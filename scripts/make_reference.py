@@ -15,7 +15,7 @@ from pydantic import BeforeValidator
 import latentsmith
 from latentsmith.data.settings import Preprocessing
 from latentsmith.settings import Flag, Listed, Location, Precision, Quantization, Settings
-from latentsmith.training.config import settings as training
+from latentsmith.training.config.settings import GROUPS
 
 ROOT = Path(__file__).parents[1]
 COMMANDS = (
@@ -32,18 +32,6 @@ COMMANDS = (
     "verify",
     "doctor",
 )
-TRAINING = {
-    "The model": training.ModelSettings,
-    "Data": training.DataSettings,
-    "The adapter": training.AdapterSettings,
-    "The optimizer": training.OptimizerSettings,
-    "The loss": training.LossSettings,
-    "Preservation": training.PreservationSettings,
-    "Outputs": training.OutputSettings,
-    "Previews": training.PreviewSettings,
-    "Memory and devices": training.MemorySettings,
-    "Others": training.TrainKeywords,
-}
 ALIASES = {
     "_Path": "str | os.PathLike[str]",
     "_Paths": "_Path | Sequence[_Path]",
@@ -59,7 +47,7 @@ OPENING = """# Settings
 Each setting is a [Python keyword](python.md) and a flag: `batch_size` is `--batch-size`,
 but `from_run` is `--from`. Those of `train` are also keys of a [`--config` file](training.md#settings).
 A blank default comes from the model or the machine, or is nothing.
-Every command also takes `--json`. For `serve`, `demo` and `store`, see their `--help`.
+Every command also takes `--json`. For `ui`, `serve`, `demo` and `store`, see their `--help`.
 """
 
 
@@ -84,7 +72,7 @@ def flattened(kind):
 
 def page():
     parts, listed = [OPENING, "## train\n"], set()
-    for title, group in TRAINING.items():
+    for title, group in GROUPS.items():
         parts += [f"### {title}\n", table(group, listed)]
         listed |= group.model_fields.keys()
     parts += ["## check\n", "It takes all the settings of `train`, and:\n", table(latentsmith.check.settings, listed)]

@@ -29,6 +29,7 @@ from latentsmith.synonyms import suggest_setting
 
 Group = TypeVar("Group", bound="Settings")
 Result = TypeVar("Result")
+Admit = Callable[[str], object]  # It is shown each place that some settings name, and raises to refuse one.
 SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "fp32": "float32", "f32": "float32"}
 CONTROLS = {"on_event": Listener | None, "stop": ShouldStop | threading.Event | None}
 
@@ -80,8 +81,12 @@ class Settings(BaseModel):
 
     @classmethod
     def given(cls, **keywords: Any) -> Self:
+        return cls.confined(keywords, None)
+
+    @classmethod
+    def confined(cls, keywords: Mapping[str, Any], admit: Admit | None) -> Self:
         try:
-            return cls(**keywords)
+            return cls.model_validate(keywords, context=admit)
         except ValidationError as error:
             key, fault = next((str(fault["loc"][0]), fault) for fault in error.errors())
             if key not in cls.model_fields:
@@ -142,9 +147,11 @@ def of_type(kind: Any, name: str, value: Any) -> Any:
         raise LatentsmithError(f"{name} = {value!r:.80}: {complaint(error.errors()[0])}.") from error
 
 
-def _as_path(value: Any) -> Any:
+def _as_path(value: Any, info: ValidationInfo) -> Any:
     if isinstance(value, str) and "\0" in value:
         raise ValueError("a path cannot hold a null character")
+    if info.context and isinstance(value, str):
+        info.context(value)
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

@@ -4,7 +4,7 @@ They are those of kohya's sd-scripts, musubi-tuner, ai-toolkit, diffusers and it
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 
 # Our setting, with the form of its value where that differs from theirs. The first that a command has is offered.
@@ -133,6 +133,19 @@ WITHOUT_SETTING = {
 def flag_of(setting: str) -> str:
     """Without its dashes. `from` cannot be a Python keyword argument."""
     return "from" if setting == "from_run" else setting.replace("_", "-")
+
+
+def as_flags(settings: Mapping[str, object]) -> list[str]:
+    """The words of a command line that gives these settings."""
+    words = []
+    for name, given in settings.items():
+        flag = flag_of(name)
+        for value in given if isinstance(given, list) else [given]:
+            if isinstance(value, bool):
+                words.append(f"--{flag}" if value else f"--no-{flag}")
+            else:
+                words += [f"--{flag}={value}"] if str(value).startswith("-") else [f"--{flag}", str(value)]
+    return words
 
 
 def suggest_setting(word: str, known: Collection[str], as_flag: bool = False) -> str:

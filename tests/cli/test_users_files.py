@@ -124,7 +124,7 @@ def test_the_demo_looks_before_it_starts(refused, tmp_path, name):
 
 
 def test_the_demo_goes_on_in_its_own_folder(tmp_path):
-    tour._write_dataset(tmp_path / "cats", tour._dataset())
+    tour.write_dataset(tmp_path / "cats", tour.sample_dataset())
     with pytest.raises(LatentsmithError, match="stopped at the command above"):
         tour.tour(write_files(tmp_path, {"cats/.DS_Store": "", "notes.txt": "mine"}), lambda arguments: 2)
 

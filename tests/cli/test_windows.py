@@ -1,7 +1,6 @@
 """Windows' refusals, simulated: files that another program has open, and an output that lacks most characters."""
 
 import errno
-import gc
 import io
 import os
 import sys
@@ -112,9 +111,7 @@ def test_a_cjk_file_name_is_escaped_on_a_cp1252_output(photos, monkeypatch):
     out = io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True)
     monkeypatch.setattr(sys, "stdout", out)
     monkeypatch.setattr(sys, "argv", ["latentsmith", "check", str(photos)])
-    monkeypatch.setattr(main, "hide_bitsandbytes", lambda: None)  # These three would outlast the test.
-    monkeypatch.setattr(gc, "set_threshold", lambda _: None)
-    monkeypatch.setenv("GOMP_SPINCOUNT", "3000")
+    monkeypatch.setattr(main, "tune_process", lambda: None)  # It would outlast the test.
     with pytest.raises(SystemExit) as ended:
         main.main()
     assert ended.value.code == 0 and b"\\u732b\xe9.png" in out.buffer.getvalue()

@@ -16,7 +16,7 @@ from support.single_files import saved
 import latentsmith
 from latentsmith import LatentsmithError
 from latentsmith.errors import StoppedError
-from latentsmith.lora.metadata import file_stem
+from latentsmith.files.paths import file_stem
 
 REQUIRED = {f"modelspec.{key}" for key in ("sai_model_spec", "architecture", "implementation", "title", "resolution")}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from latentsmith.captioning.settings import CaptionSettings
-from latentsmith.data import layouts, names
+from latentsmith.data import layouts, left_out, names
 from latentsmith.data.dataset import Dataset
 from latentsmith.data.files import File, fold
 from latentsmith.data.patterns import select
@@ -68,6 +68,7 @@ def plan_captions(settings: CaptionSettings) -> CaptionPlan:
     dataset, root = _open(settings)
     plan, extension = CaptionPlan(dataset), dataset.preprocessing.caption_extension
     listing = lru_cache(maxsize=16)(lambda folder: CaptionFolder(folder, extension))
+    unwanted = left_out.LeftOut()
 
     def add(record: Record, is_from_file: bool) -> None:
         name = well_formed(record.name)
@@ -75,6 +76,8 @@ def plan_captions(settings: CaptionSettings) -> CaptionPlan:
             plan.remarks.add(name, [record.reason])
         elif isinstance(record, Skipped):
             plan.skipped.append(replace(record, name=name, reason=well_formed(record.reason)))
+        elif record.blob in unwanted:
+            plan.skipped.append(Skipped(name, left_out.REASON))
         elif isinstance(record, Sample) and not (settings.overwrite and is_from_file):
             plan.keep(name, IN_TABLE if settings.overwrite else None if record.caption else IS_EMPTY)
         elif not (isinstance(image := record.blob, File) and Path(image.path).is_relative_to(root.path)):

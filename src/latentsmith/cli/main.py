@@ -1,7 +1,5 @@
 """The `latentsmith` program: its commands, and how their mistakes become exit codes."""
 
-import gc
-import os
 import shlex
 import sys
 from collections.abc import Callable, Sequence
@@ -12,12 +10,12 @@ from cyclopts import App, CycloptsError, Parameter, UnusedCliTokensError
 from pydantic import ValidationError
 
 from latentsmith import __version__
-from latentsmith.cli import cache, caption, doctor, export, sample, sharing, store, train
+from latentsmith.cli import cache, caption, doctor, export, sample, sharing, store, train, ui
 from latentsmith.cli.flags import Json, show
 from latentsmith.cli.mistakes import CommandLine
+from latentsmith.compute.process import tune_process
 from latentsmith.errors import LatentsmithError
 from latentsmith.events.jobs import note
-from latentsmith.extras import hide_bitsandbytes
 from latentsmith.settings import complaint
 
 USER_MISTAKE, INTERRUPTED = 2, 130
@@ -30,7 +28,8 @@ def demo(*, out: str = "latentsmith-demo", no_serve: bool = False, json: Json = 
         out: The folder to work in.
         no_serve: End without serving the export. Otherwise it is served until Ctrl-C.
     """
-    from latentsmith.demo.tour import SHOWN, tour
+    from latentsmith.demo.dataset import SHOWN
+    from latentsmith.demo.tour import tour
 
     with redirect_stdout(sys.stderr if json else sys.stdout):
         summary = tour(out, run)
@@ -57,6 +56,7 @@ def build_app() -> App:
         result_action="return_value",
     )
     jobs: list[Callable[..., None]] = [
+        ui.ui,
         caption.caption,
         train.check,
         cache.cache,
@@ -109,10 +109,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # At Python's own 700, collecting is a quarter of the time that importing diffusers takes.
-    # OpenMP's threads spin 300,000 times as they wait, starving the one that works if another program has a core.
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    tune_process()
     # Redirected on Windows, it is in a code page that lacks most characters. Standard error always escapes them.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    hide_bitsandbytes()
     sys.exit(run(sys.argv[1:]))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+import psutil
 import torch
 
 from latentsmith.compute.allocator import return_free_pages
@@ -125,6 +126,13 @@ def release_memory() -> None:
             torch.accelerator.empty_host_cache()
     if torch.backends.mps.is_available():
         torch.mps.empty_cache()
+
+
+def memory_held(device: torch.device) -> int:
+    """The bytes that this process keeps from others, with what its allocator holds for the next step."""
+    if device.type == "cuda":
+        return torch.cuda.memory_reserved(device)
+    return int(torch.mps.driver_allocated_memory() if device.type == "mps" else psutil.Process().memory_info().rss)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -3,17 +3,17 @@
 import inspect
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import AbstractContextManager, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import cycle
 from typing import Any, cast
 
 from latentsmith.compute.threads import map_ahead
-from latentsmith.data import captions, images, layouts
+from latentsmith.data import captions, images, layouts, left_out
 from latentsmith.data.caption_transforms import PLACEHOLDER, transform_captions
 from latentsmith.data.control_images import ControlImageFolder
-from latentsmith.data.files import File, UnusableError
+from latentsmith.data.files import Blob, File, UnusableError
 from latentsmith.data.folders import FolderWalk
 from latentsmith.data.paths import corrected_path, refuse_windows_path
 from latentsmith.data.patterns import locate, select
@@ -36,11 +36,14 @@ class Labeller:
     references: tuple[ControlImageFolder, ...]
     masks: ControlImageFolder | None
     pins_trigger: bool = True
+    unwanted: Container[Blob] = field(default_factory=left_out.LeftOut)
 
     def finish(self, record: Record) -> Sample | Skipped:
         name, default = well_formed(record.name), captions.tidy(self.preprocessing.default_caption or "")
         if isinstance(record, Skipped):
             return replace(record, name=without_secrets(name), reason=without_secrets(well_formed(record.reason)))
+        if record.blob in self.unwanted:
+            return Skipped(name, left_out.REASON)
         if isinstance(record, Sample):
             given = [record.caption or default, *record.variants]
         elif record.fallback is not None:

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from latentsmith.data import captions, layouts, names
+from latentsmith.data import captions, layouts, left_out, names
 from latentsmith.data.columns import FIRST_ROLES, HELD_ROLES
 from latentsmith.data.files import File
 from latentsmith.data.image_search import ImageSearch
@@ -17,6 +17,7 @@ from latentsmith.data.settings import Preprocessing
 from latentsmith.data.tables import Table, TableRow
 from latentsmith.data.tars import read_tar
 from latentsmith.errors import LatentsmithError
+from latentsmith.files.paths import is_local
 from latentsmith.files.run_folder import RUN_CONTENTS, RUN_MARKER
 from latentsmith.files.scratch import scratch_database
 from latentsmith.files.text import well_formed
@@ -94,7 +95,7 @@ class FolderWalk:
         elif self._metadata:
             yield Skipped(name, f"is not listed in {table}")
         elif sidecars := self._captions_apart(name):
-            yield Deferred(partial(_image, name, file, sidecars, kohya, self._extension))
+            yield Deferred(partial(_image, name, file, sidecars, kohya, self._extension), name=name)
         elif table and not kohya:
             yield Skipped(name, f"is not listed in {table}, and has no caption file")
         else:
@@ -216,6 +217,8 @@ class FolderWalk:
         for name in (name for name in files + folders if names.is_cache(name) or name in ignored):
             if self._selection.includes((folder / name).path):
                 yield Remark(place.prefix + name, "Other programs' caches, which are not read")
+        if left_out.LIST in files and not is_local(folder.filesystem):
+            yield Remark(place.prefix + left_out.LIST, "Not read, since images can be left out only of a local folder")
         ignored.update(ours)
         if self._metadata and self._metadata.parent.identity == folder.identity:
             ignored.add(self._metadata.name)
@@ -278,7 +281,7 @@ class FolderWalk:
                 if self._named_as_control(file) == ("",):
                     yield Remark(shown, "Trained on with their caption files, though a table gives them as references")
                 beside = [place.folder / each for each in found]
-                yield Deferred(partial(_image, shown, file, beside, place.kohya, self._extension))
+                yield Deferred(partial(_image, shown, file, beside, place.kohya, self._extension), name=shown)
         for name in sorted(sidecars.passed_over):
             if self._selection.includes((place.folder / name).path):
                 yield Remark(place.prefix + name, f"Not read, since caption_extension is {self._extension}")

@@ -2,12 +2,11 @@
 
 import io
 import os
-import random
 import shlex
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import chain, product
+from itertools import chain
 from pathlib import Path
 from typing import TypedDict
 
@@ -15,34 +14,26 @@ from PIL import Image
 
 from latentsmith.compute.devices import gpu_problem
 from latentsmith.demo import scenes
+from latentsmith.demo.dataset import IMAGES, SHOWN, TRAINING, Files, sample_dataset, write_dataset
 from latentsmith.demo.judge import judge
 from latentsmith.demo.sheet import contact_sheet
 from latentsmith.errors import LatentsmithError
 from latentsmith.exporters.webgpu.folder import SITE_FOLDER
 from latentsmith.files import unsealed
-from latentsmith.files.atomic import atomic
 from latentsmith.files.ownership import FileOutput, FolderOutput, changes_in
 from latentsmith.files.paths import PathLike
 from latentsmith.files.run_folder import RunFolder
 from latentsmith.sampling.images import check_output, save_image
+from latentsmith.synonyms import as_flags
 from latentsmith.training.resume import recorded_config, refuse_other_files
 
-TRAINING = "--trigger cat --preserve --steps 300 --holdout 8"
-FIRST_TRAINING = "--holdout 8"  # With its own recorded settings, this goes on with a run of the first release's demo.
-SHOWN = [  # None of these is in the dataset.
-    scenes.Scene(scenes.NEW_SUBJECT, "red", "meadow", "day"),
-    scenes.Scene(scenes.NEW_SUBJECT, "blue", "desert", "sunset"),
-    scenes.Scene(scenes.NEW_SUBJECT, "yellow", "snow", "night"),
-    scenes.Scene(scenes.NEW_SUBJECT, "purple", "sea", "day"),
-]
+FIRST_TRAINING = {"holdout": 8}  # With its own recorded settings, this goes on with a run of the first release's demo.
 KEPT = [
     scenes.Scene("house", "red", "meadow", "day"),
     scenes.Scene("car", "blue", "desert", "sunset"),
     scenes.Scene("balloon", "yellow", "snow", "night"),
     scenes.Scene("mushroom", "purple", "sea", "day"),
 ]
-IMAGES = 112  # Every other combination, twice.
-Files = dict[str, Image.Image | str]
 
 
 class DemoSummary(TypedDict):
@@ -65,7 +56,7 @@ def tour(out: PathLike, command_line: Callable[[Sequence[str]], int]) -> DemoSum
     """`command_line` runs latentsmith's own arguments, and returns the exit code."""
     folder = Path(out).expanduser()
     photos, store, run, site = (folder / name for name in ("cats", "store", "run", "site"))
-    dataset, picture = _dataset(), folder / "before-after.png"
+    dataset, picture = sample_dataset(), folder / "before-after.png"
     sheet = _check_folder(Path(os.path.abspath(folder)), dataset)
     device: list[str] = []
     if problem := gpu_problem():
@@ -87,13 +78,13 @@ def tour(out: PathLike, command_line: Callable[[Sequence[str]], int]) -> DemoSum
     _say(f"1. The starter knows {', '.join(f'{name}s' for name in scenes.KNOWN_SUBJECTS)}, but has never seen a cat.")
     before = generate("starter", "before")
     _say(f"2. A dataset is images with captions beside them. Writing {IMAGES} cats to {photos}")
-    _write_dataset(photos, dataset)
+    write_dataset(photos, dataset)
     _say("3. Encode the images and captions once. `train` would also do this by itself.")
     command("cache", photos, "--model", "starter", "--store", store)
     _say("4. Train a LoRA that keeps the other subjects. Ctrl-C saves, and the same command goes on.")
     is_first = (recorded := recorded_config(RunFolder(run))) and not recorded.get("preserve")
     settings = FIRST_TRAINING if is_first else TRAINING
-    command("train", photos, "--model", "starter", "--store", store, "--out", run, *settings.split())
+    command("train", photos, "--model", "starter", "--store", store, "--out", run, *as_flags(settings))
     _say("5. The same prompts and seeds again. A run folder stands for its model with its LoRA.")
     after = generate(run, "after")
     _say("6. Its own subjects, with the LoRA. Without --preserve, these would come out as cats too.")
@@ -126,27 +117,6 @@ def _matching(images: list[Image.Image], shown: list[scenes.Scene]) -> int:
 
 def _say(text: str) -> None:
     print(f"\n# {text}", flush=True)
-
-
-def _dataset() -> Files:
-    rng = random.Random(0)
-    every = (scenes.Scene(scenes.NEW_SUBJECT, *rest) for rest in product(scenes.COLOURS, scenes.SETTINGS, scenes.TIMES))
-    files: Files = {}
-    for index, scene in enumerate(rng.sample([scene for scene in every if scene not in SHOWN] * 2, IMAGES)):
-        files[f"{index:03d}.png"] = scenes.draw(scene, rng, centred=True)
-        files[f"{index:03d}.txt"] = scene.caption + "\n"
-    return files
-
-
-def _write_dataset(folder: Path, dataset: Files) -> None:
-    """Nothing is replaced, since what is there was found to be the same."""
-    for name, content in dataset.items():
-        if not os.path.lexists(folder / name):
-            with atomic(folder / name) as scratch:
-                if isinstance(content, str):
-                    scratch.write_bytes(content.encode())
-                else:
-                    content.save(scratch, "PNG", optimize=True)
 
 
 def _check_folder(folder: Path, dataset: Files) -> FileOutput:

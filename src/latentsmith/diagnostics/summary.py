@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 from rich.filesize import decimal
 
@@ -72,28 +72,45 @@ class DoctorSummary(TypedDict):
     seconds: float
 
 
-def markdown(summary: DoctorSummary) -> str:
-    machine, job = summary["machine"], f"{_text(summary['model'])} at {summary['resolution']} px"
+class DoctorTable(NamedTuple):
+    about: str
+    heads: Sequence[str]
+    rows: list[Sequence[str]]
+
+
+def tables(summary: DoctorSummary) -> list[DoctorTable]:
+    """The devices, and then the checks or the timings, in plain words."""
+    machine, job = summary["machine"], f"{summary['model']} at {summary['resolution']} px"
     software = [f"{name} {version}" for name, version in summary["versions"].items()]
     software += [f"torch {machine['torch']} ({machine['build']})", f"Python {machine['python']}", machine["system"]]
     software += [f"NVIDIA driver {machine['driver']}"] if machine["driver"] else []
     chosen = {each["name"]: _plan(each["plan"]) if each["plan"] else _result(each) for each in summary["choices"]}
-    devices = []
+    devices: list[Sequence[str]] = []
     for each in machine["devices"]:
         name = each["name"] + (f", capability {each['capability']}" if each["capability"] else "")
         choice = chosen.get(each["id"], "" if each["usable"] else "torch cannot use it")
         devices.append((each["id"], name, decimal(each["memory_bytes"]), choice))
-    parts = [", ".join(software), _table(("Device", "Name", "Memory", f"`train` would choose, for {job}"), devices)]
-    if machine["problem"]:
-        parts.append(f"**Problem:** {machine['problem']}")
+    found = [
+        DoctorTable(", ".join(software), ("Device", "Name", "Memory", f"`train` would choose, for {job}"), devices)
+    ]
     if summary["checks"]:
-        parts.append(f"Checks on {summary['device']}, against the CPU in float32:")
-        parts.append(_table(("Check", "Model", "Error", "Limit", "Result"), map(_check, summary["checks"])))
+        about = f"Checks on {summary['device']}, against the CPU in float32:"
+        found.append(
+            DoctorTable(about, ("Check", "Model", "Error", "Limit", "Result"), [*map(_check, summary["checks"])])
+        )
     if summary["timings"]:
         blocks = "every block" if summary["gradient_checkpointing"] else "no block"
         what = f"{job} on {summary['device']} in {summary['dtype']}, rank 16, batch 1."
-        parts.append(f"{what} Plain is diffusers and peft. Every step but `defaults` checkpoints {blocks}.")
-        parts.append(_table(TIMING_HEADS, map(_timing, summary["timings"])))
+        about = f"{what} Plain is diffusers and peft. Every step but `defaults` checkpoints {blocks}."
+        found.append(DoctorTable(about, TIMING_HEADS, [*map(_timing, summary["timings"])]))
+    return found
+
+
+def markdown(summary: DoctorSummary) -> str:
+    escaped = tables(summary | {"model": _text(summary["model"])})  # `_table` escapes the rows.
+    parts = [part for about, heads, rows in escaped for part in (about, _table(heads, rows))]
+    if problem := summary["machine"]["problem"]:
+        parts.insert(2, f"**Problem:** {problem}")
     counts = Counter(row["status"] for row in (*summary["checks"], *summary["timings"]))
     tally = [f"{count} {status}" for status, count in counts.items()] or ["Nothing was run"]
     parts.append(f"{', '.join(tally)}, in {summary['seconds']:.0f} s.")

@@ -126,6 +126,13 @@ def only_to(*listeners: Listener) -> Iterator[None]:
 
 
 @contextmanager
+def also_stopping(when: ShouldStop) -> Iterator[None]:
+    outer = _STOP.get()
+    with _set(_STOP, lambda: outer() or when()):
+        yield
+
+
+@contextmanager
 def deferred_stop() -> Iterator[ShouldStop]:
     """For work that saves before it stops: nothing within this stops by itself, and the function says when to."""
     should_stop = _STOP.get()

@@ -44,7 +44,7 @@ class NoteEvent(Event):
 
 @dataclass(frozen=True)
 class MetricEvent(Event):
-    """A step's `loss`, `lr`, `grad_norm` and `seconds`, or scores such as `validation_loss`. None is an overflow."""
+    """A step's `loss`, `lr`, `grad_norm`, `seconds` and bytes of `memory`, or its scores. None is an overflow."""
 
     kind = "metric"
     step: int

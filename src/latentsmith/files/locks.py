@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
 
 NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)  # As from Lustre without `flock`, or NFS without its daemon.
+GLANCE_SECONDS = 0.03  # Far longer than `is_locked` holds a lock for.
 
 
 @contextmanager
@@ -19,7 +20,7 @@ def locked(path: Path, busy: str, seconds: float = 0) -> Iterator[bool]:
     The system lets go however the process ends. The file is made if need be, and stays: its being there is never the
     lock, since a kill would leave that held.
     """
-    lock = FileLock(path, timeout=seconds, fallback_to_soft=False, preserve_lock_file=True)
+    lock = _lock(path, seconds)
     with ExitStack() as held:
         with explain_os_errors(f"write to {path.parent}"):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -32,3 +33,18 @@ def locked(path: Path, busy: str, seconds: float = 0) -> Iterator[bool]:
                     raise
                 path.touch()
         yield lock.is_locked
+
+
+def is_locked(path: Path) -> bool | None:
+    """Whether a job holds it. None if that cannot be told, as on a disk that has no locks or is read-only."""
+    try:
+        with _lock(path, GLANCE_SECONDS) if path.exists() else ExitStack():
+            return False
+    except Timeout:
+        return True
+    except OSError:
+        return None
+
+
+def _lock(path: Path, seconds: float) -> BaseFileLock:
+    return FileLock(path, timeout=seconds, fallback_to_soft=False, preserve_lock_file=True)

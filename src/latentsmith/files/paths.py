@@ -16,6 +16,7 @@ from latentsmith.files.atomic import refuse_unfinished
 from latentsmith.files.urls import refuse_redacted
 
 PathLike = str | os.PathLike[str]
+MAX_NAME_BYTES = 120  # Of the 255 that a file's name may have.
 
 
 def cache_home() -> Path:
@@ -37,6 +38,12 @@ def local_path(location: PathLike, flag: str) -> Path:
         raise LatentsmithError(f"{flag} must be on this machine, and {location} is a URL.")
     refuse_unfinished(path := Path(absolute(location)))
     return path
+
+
+def file_stem(name: str, step: int | None = None) -> str:
+    """Such as `cat-step000400`. It is safe on every system, in a URL, and in A1111's `<lora:NAME:1>`."""
+    safe = re.sub(r"[^\w.-]+", "-", name).encode()[:MAX_NAME_BYTES].decode(errors="ignore").strip("-.")
+    return (safe or "lora") + ("" if step is None else f"-step{step:06d}")
 
 
 def nearest_folder(path: Path) -> Path:

@@ -14,6 +14,7 @@ RUN_CONTENTS = (
     *("config.toml", "lora.safetensors", "model", "metrics.jsonl", "events.jsonl"),
     *("manifest.parquet", "report.html", "previews", "checkpoints", "logs", "image-losses.json"),
 )
+PREVIEW_NAME = r"step-(\d{6}|[1-9]\d{6,})-(0|[1-9]\d*)\.png"  # Its step, and its prompt's number.
 STATE = "state.safetensors"  # In a checkpoint.
 
 
@@ -22,6 +23,9 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.lock = path, path / RUN_MARKER
+        self.stop = (
+            path / ".latentsmith-stop"
+        )  # Any program may make it, to have the job that is training save and end.
         self.config, self.lora, self.model, self.metrics, self.events, *rest = (path / name for name in RUN_CONTENTS)
         self.manifest, self.report, self.previews, self.checkpoints, self.logs, self.image_losses = rest
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from latentsmith.files.paths import file_stem
 from latentsmith.files.text import well_formed
 from latentsmith.redaction import shareable
 
@@ -22,7 +23,6 @@ NARROW_FACTORS = ("lora_A.weight", "lora_down.weight", "lora.down.weight", "lokr
 HASHES = {"sshs_model_hash": "{}", "modelspec.hash_sha256": "0x{}"}
 UNFILLED = "0" * 64
 BLANK_HASHES = {key: form.format(UNFILLED) for key, form in HASHES.items()}
-MAX_NAME_BYTES = 120  # Of the 255 that a file's name may have.
 MAX_VALUE, MAX_TAG_LENGTH = 20_000, 200
 
 # What stays true of a LoRA when it is converted. Other keys describe its tensors, or may hold paths and images.
@@ -36,12 +36,6 @@ TRAINING = re.compile(
     r"|bucket_info|training_(started|finished)_at)"
 )
 BY_FOLDER = ("ss_dataset_dirs", "ss_reg_dataset_dirs", "ss_tag_frequency")
-
-
-def file_stem(name: str, step: int | None = None) -> str:
-    """Such as `cat-step000400`. It is safe on every system, in a URL, and in A1111's `<lora:NAME:1>`."""
-    safe = re.sub(r"[^\w.-]+", "-", name).encode()[:MAX_NAME_BYTES].decode(errors="ignore").strip("-.")
-    return (safe or "lora") + ("" if step is None else f"-step{step:06d}")
 
 
 def step_in(metadata: Mapping[str, str]) -> int | None:

@@ -65,6 +65,13 @@ class ComfyFolder:
             f"{self.path}.{did_you_mean(text, (path.name for path in files))}"
         )
 
+    def models(self) -> list[Path]:
+        return self._files(MODELS)
+
+    def loras(self) -> Path:
+        """Their folder, which may not be there yet."""
+        return next((each for each in _folders(self.path) if each.name.lower() in LORAS), self.path / LORAS[0])
+
     def choose(
         self,
         part: str,

@@ -19,7 +19,7 @@ from latentsmith.preflight.dataset_audit import DatasetAudit
 from latentsmith.preflight.dry_run import DryRun, collecting
 from latentsmith.preflight.schedule import dataset_schedule, run_schedule
 from latentsmith.preflight.settings import CheckKeywords
-from latentsmith.preflight.summary import CheckSummary, Needs, TrainingForecast
+from latentsmith.preflight.summary import USUAL_MULTIPLE, USUAL_RESOLUTION, CheckSummary, Needs, TrainingForecast
 from latentsmith.reports.pages import CHECK_PAGE
 from latentsmith.settings import command
 from latentsmith.training.config.defaults import resolve
@@ -29,8 +29,6 @@ from latentsmith.training.optimizers import check_optimizer
 from latentsmith.training.resume import recorded_config, recorded_dtype
 from latentsmith.training.setup import open_datasets
 from latentsmith.training.variants import keep_run_variants, recorded_inputs
-
-USUAL_RESOLUTION, USUAL_MULTIPLE = 1024, 8  # With no model.
 
 
 @command(CheckKeywords, "source", "model", read=dict)
@@ -75,8 +73,10 @@ def check(keywords: dict[str, Any]) -> CheckSummary:
         elif not problems:
             with collecting(problems):
                 schedule = dataset_schedule(subsets, plan, given)
-        page = str(sheet) if sheet else None
-        summary = CheckSummary(**findings, **schedule, **needs, model=given.model, problems=problems, report=page)
+        page, crops = str(sheet) if sheet else None, [each.crop_config.identity() for each in subsets]
+        summary = CheckSummary(
+            **findings, **schedule, **needs, crops=crops, model=given.model, problems=problems, report=page
+        )
         if sheet:
             write_sheet(sheet, audit, summary)
     return summary

@@ -11,6 +11,7 @@ from latentsmith.errors import some
 from latentsmith.precompute.review import TruncatedSample
 
 STAGES = {"pictures": "encoding images", "captions": "encoding captions"}  # The others are called by their keys.
+USUAL_RESOLUTION, USUAL_MULTIPLE = 1024, 8  # Of the buckets, with no model.
 MOST_REASONS = MOST_BUCKETS = 8
 # How the sentences about some findings begin.
 DUPLICATES, SMALL, CROPPED = "Duplicates", "Too small, and so enlarged", "Heavily cropped"
@@ -98,8 +99,9 @@ class TrainingForecast(TypedDict):
 
 
 class CheckSummary(Findings, TrainingForecast, Needs):
-    """What `check` returns. `problems` are what would stop `train`."""
+    """What `check` returns. `problems` are what would stop `train`, and `crops` say how each dataset is cut."""
 
+    crops: list[dict[str, Any]]
     model: str | None
     problems: list[str]
     report: str | None

@@ -1,4 +1,4 @@
-"""The geometry of a line chart, for a template to draw as SVG."""
+"""What a page shows of a long run: the geometry of a line chart, for a template to draw, and some of its steps."""
 
 import math
 from collections.abc import Sequence
@@ -26,18 +26,18 @@ class Chart:
 
 
 def line_chart(
-    series: Sequence[tuple[int, float]], last_step: int, smooth: bool, marked: int | None = None
+    series: Sequence[tuple[int, float]] | np.ndarray, last_step: int, smooth: bool, marked: int | None = None
 ) -> Chart | None:
     """With `smooth`, the line is a moving average, over a faint line of the values themselves.
 
     `marked` is a step to draw a line at.
     """
-    if not series:
+    if not len(series):
         return None
     steps, values = np.array(series, dtype=float).T
     line = _moving_average(values) if smooth else values
-    groups = np.array_split(np.arange(len(steps)), min(len(steps), MAX_POINTS))
-    steps, values, shown = (np.array([each[group].mean() for group in groups]) for each in (steps, values, line))
+    edges = np.linspace(0, len(steps), min(len(steps), MAX_POINTS) + 1).round().astype(int)
+    steps, values, shown = (np.add.reduceat(each, edges[:-1]) / np.diff(edges) for each in (steps, values, line))
     y_ticks = _ticks(min(values.min(), shown.min()), max(values.max(), shown.max()))
 
     def x(step: float) -> float:
@@ -55,6 +55,13 @@ def line_chart(
         marked=None if marked is None else x(marked),
         is_zero=not values.any(),
     )
+
+
+def spread(steps: list[int], best: int | None, most: int) -> list[int]:
+    """The first, the last, the best, and others evenly between."""
+    count = min(len(steps), most)
+    chosen = {steps[round(index * (len(steps) - 1) / max(count - 1, 1))] for index in range(count)}
+    return [step for step in steps if step in chosen or step == best]
 
 
 def _moving_average(values: np.ndarray) -> np.ndarray:

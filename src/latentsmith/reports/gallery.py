@@ -129,7 +129,7 @@ def cards_of(
 
 def _card(crop_config: CropConfig, sample: Sample, side: int) -> Card | None:
     def uri(data: bytes, crop: Crop) -> str:
-        return data_uri(images.decode_crop(data, _reduced(crop, side)), side, None if side == THUMBNAIL_SIDE else False)
+        return data_uri(images.decode_crop(data, reduced(crop, side)), side, None if side == THUMBNAIL_SIDE else False)
 
     references = sample.references if crop_config.takes_references else ()
     try:
@@ -146,7 +146,7 @@ def _card(crop_config: CropConfig, sample: Sample, side: int) -> Card | None:
     )
 
 
-def _reduced(crop: Crop, side: int) -> Crop:
+def reduced(crop: Crop, side: int) -> Crop:
     """The same part of the image at a thumbnail's size, for which a JPEG decodes several times as fast."""
     scale = min(side / max(crop.size), 1)
     left, top = int(crop.left * scale), int(crop.top * scale)

@@ -19,7 +19,7 @@ from latentsmith.files.run_choice import SCORES
 from latentsmith.files.run_folder import RunFolder
 from latentsmith.files.run_scores import ImageLosses, read_image_losses, read_scores
 from latentsmith.reports import status
-from latentsmith.reports.charts import line_chart
+from latentsmith.reports.charts import line_chart, spread
 from latentsmith.reports.gallery import Card, Gallery, Place, data_uri
 from latentsmith.reports.pages import RUN_PAGE, template, write_page
 from latentsmith.reports.status import REFRESH_SECONDS, Ending
@@ -121,7 +121,7 @@ class RunReport:
     def _page(self, head: str) -> str:
         scores, last = read_scores(self._run), max(self.step, 1)
         best, losses = scores["best"], read_image_losses(self._run)
-        steps = _spread(sorted(self.previews), best)
+        steps = spread(sorted(self.previews), best, MAX_PREVIEW_STEPS)
         return template("run.html").render(
             title=self._run.path.resolve().name,
             status=head,
@@ -179,13 +179,6 @@ def _highest(losses: ImageLosses | None) -> list[Place]:
     ranked = losses["images"] if losses else []
     count = min(max(RANKED_CARDS, sum(each["stands_out"] for each in ranked)), 4 * RANKED_CARDS)
     return [(each["subset"], each["name"]) for each in ranked[:count]]
-
-
-def _spread(steps: list[int], best: int | None) -> list[int]:
-    """The first, the last, the best, and others evenly between."""
-    count = min(len(steps), MAX_PREVIEW_STEPS)
-    chosen = {steps[round(index * (len(steps) - 1) / max(count - 1, 1))] for index in range(count)}
-    return [step for step in steps if step in chosen or step == best]
 
 
 def _duration(seconds: float) -> str:

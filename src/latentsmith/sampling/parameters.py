@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from latentsmith import __version__
+from latentsmith.files.paths import file_stem
 from latentsmith.files.run_weights import run_of
 from latentsmith.files.state_dict import open_state_dict
 from latentsmith.files.text import well_formed
-from latentsmith.lora.metadata import file_stem, last_part, step_in
+from latentsmith.lora.metadata import last_part, step_in
 
 SAMPLER_NAMES = {"euler": "Euler", "euler-a": "Euler a", "dpmpp-2m": "DPM++ 2M", "ddim": "DDIM", "lcm": "LCM"}
 # Readers take these for the start of a field, wherever a prompt has them.

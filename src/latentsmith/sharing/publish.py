@@ -14,11 +14,11 @@ from latentsmith.events.jobs import note
 from latentsmith.exporters.common.destination import export_tag
 from latentsmith.exporters.webgpu.manifest import is_export
 from latentsmith.files import seals, unsealed
-from latentsmith.files.paths import local_path
+from latentsmith.files.paths import file_stem, local_path
 from latentsmith.files.run_folder import RunFolder
 from latentsmith.files.run_weights import run_of, saved_weights
 from latentsmith.files.state_dict import open_state_dict
-from latentsmith.lora.metadata import file_stem, step_in
+from latentsmith.lora.metadata import step_in
 from latentsmith.sampling.references import was_trained_on_references
 from latentsmith.settings import command
 from latentsmith.sharing.card import CARD, write_card

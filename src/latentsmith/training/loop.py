@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from latentsmith.compute.allocator import reusing_memory
-from latentsmith.compute.devices import is_out_of_memory
+from latentsmith.compute.devices import is_out_of_memory, memory_held
 from latentsmith.compute.threads import map_ahead
 from latentsmith.events.jobs import emit, note, progress_bar, stage
 from latentsmith.events.types import MetricEvent, ScoreEvent
@@ -86,7 +86,7 @@ class Loop:
                         batches = [sample for batch in batches for sample in split(batch)]
                     values = trainer.train_step(batches)
                 self.latest = {}
-                self._log(**values, seconds=round(time.monotonic() - started, 4))
+                self._log(**values, seconds=round(time.monotonic() - started, 4), memory=memory_held(self.dist.device))
                 bar.advance(detail=f"loss {values['loss']:.4f}")
                 if is_saved := self._is_due(self.outputs.settings.save_every):
                     self.outputs.checkpoint()  # First, in case a preview brings the machine down.

@@ -15,13 +15,14 @@ from latentsmith.events.jobs import emit, note
 from latentsmith.events.types import CheckpointEvent
 from latentsmith.families.base import Family
 from latentsmith.files.ownership import OccupiedError, leaving_alone
+from latentsmith.files.paths import file_stem
 from latentsmith.files.run_folder import RunFolder
 from latentsmith.files.tensor_files import LazyTensor
 from latentsmith.lora.adapter import Trainable
 from latentsmith.lora.comfy_dora import with_comfy_scales
 from latentsmith.lora.formats import write_lora
 from latentsmith.lora.keys import DENOISER
-from latentsmith.lora.metadata import STEP, TRIGGER, file_stem, last_part, title_tags
+from latentsmith.lora.metadata import STEP, TRIGGER, last_part, title_tags
 from latentsmith.models.lora_weights import weight_reader
 from latentsmith.models.model_tags import model_tags
 from latentsmith.models.writer import save_model

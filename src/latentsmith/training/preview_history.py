@@ -11,14 +11,13 @@ from latentsmith.errors import explain_os_errors
 from latentsmith.events.jobs import note
 from latentsmith.files.atomic import atomic, rename
 from latentsmith.files.ownership import free_name
-from latentsmith.files.run_folder import RunFolder
+from latentsmith.files.run_folder import PREVIEW_NAME, RunFolder
 from latentsmith.training.config.settings import PreviewPrompt, TrainSettings
-from latentsmith.training.previews import NAME
 
 
 def _previews(run: RunFolder, last_step: int) -> dict[Path, int]:
     """With their numbers."""
-    found = ((path, re.fullmatch(NAME, path.name)) for path in sorted(run.previews.glob("*.png")))
+    found = ((path, re.fullmatch(PREVIEW_NAME, path.name)) for path in sorted(run.previews.glob("*.png")))
     return {path: int(match[2]) for path, match in found if match and int(match[1]) <= last_step}
 
 

@@ -22,7 +22,7 @@ from latentsmith.events.types import PreviewEvent
 from latentsmith.families.base import Denoiser, Family, with_references
 from latentsmith.files import unsealed
 from latentsmith.files.ownership import FileOutput, leaving_alone
-from latentsmith.files.run_folder import RunFolder
+from latentsmith.files.run_folder import PREVIEW_NAME, RunFolder
 from latentsmith.precompute.captions import Captions
 from latentsmith.precompute.job import CacheJob
 from latentsmith.precompute.manifest import Caption, ManifestRow
@@ -38,7 +38,6 @@ from latentsmith.training.training_adapter import FrozenLora
 
 DEFAULT_PREVIEWS = 2
 PREVIEW = FileOutput("preview", "", "preview")
-NAME = r"step-(\d{6}|[1-9]\d{6,})-(0|[1-9]\d*)\.png"
 
 
 class Preview(NamedTuple):
@@ -133,7 +132,7 @@ class PreviewRequests:
 
 def _previews_in(folder: Path) -> dict[Path, int]:
     """With their steps. A file of any other name is the user's."""
-    return {path: int(m[1]) for path in folder.glob("*.png") if (m := re.fullmatch(NAME, path.name))}
+    return {path: int(m[1]) for path in folder.glob("*.png") if (m := re.fullmatch(PREVIEW_NAME, path.name))}
 
 
 def previewed_steps(folder: Path) -> list[int]:

@@ -1,6 +1,7 @@
 """Taking a run folder, and making sure that going on with it gives the run that it would have been."""
 
 import filecmp
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -11,9 +12,9 @@ import pyarrow.parquet
 import tomli_w
 
 from latentsmith.errors import LatentsmithError, explain_os_errors, some
-from latentsmith.events.jobs import note
+from latentsmith.events.jobs import also_stopping, note
 from latentsmith.files.atomic import write_atomically
-from latentsmith.files.locks import locked
+from latentsmith.files.locks import GLANCE_SECONDS, locked
 from latentsmith.files.ownership import free_name, leaving_alone
 from latentsmith.files.paths import is_url
 from latentsmith.files.run_folder import FORMAT, RUN_CONTENTS, RunFolder
@@ -61,12 +62,16 @@ def refuse_other_files(run: RunFolder) -> None:
 
 @contextmanager
 def claim(run: RunFolder) -> Iterator[None]:
-    """Hold the folder for one job."""
+    """Hold the folder for one job, which its stop file can end."""
     refuse_other_files(run)
-    with locked(run.lock, f"Another job is training in {run.path}. Wait for it, or choose another --out.") as is_held:
+    busy = f"Another job is training in {run.path}. Wait for it, or choose another --out."
+    with locked(run.lock, busy, 10 * GLANCE_SECONDS) as is_held:
         if not is_held:
             note(f"The disk of {run.path} has no locks, so nothing will keep a second job out of it.")
-        yield
+        with explain_os_errors(f"remove {run.stop}"):
+            run.stop.unlink(missing_ok=True)  # It was meant for an earlier job.
+        with also_stopping(lambda: os.path.exists(run.stop)):
+            yield
 
 
 def recorded_dtype(run: RunFolder) -> str | None:

@@ -23,7 +23,7 @@ from latentsmith.training.targets import Targets
 
 HEADER_BYTES = 70  # For each tensor of a safetensors file, besides its name.
 PNG_BYTES = 1.7  # For each pixel of a photograph.
-METRICS_BYTES = 280  # For each step, in metrics.jsonl and events.jsonl.
+METRICS_BYTES = 324  # For each step, in metrics.jsonl and events.jsonl.
 MANIFEST_BYTES = 130  # For each row, compressed.
 FIXED_BYTES = 34_000  # The settings, other events, the manifest's footer, and the report's text and charts.
 PROBE_VALUES, PROBE_ROWS = 2**18, 16

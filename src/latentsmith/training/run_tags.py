@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import pyarrow.compute
 
-from latentsmith.lora.metadata import MAX_TAG_LENGTH, RESOLUTION, file_stem
+from latentsmith.files.paths import file_stem
+from latentsmith.lora.metadata import MAX_TAG_LENGTH, RESOLUTION
 from latentsmith.precompute.manifest import Indices
 from latentsmith.redaction import shareable
 from latentsmith.training.batches import SampleOrder

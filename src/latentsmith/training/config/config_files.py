@@ -14,7 +14,7 @@ from latentsmith.events.jobs import note
 from latentsmith.files.paths import PathLike, is_url
 from latentsmith.files.run_folder import FORMAT
 from latentsmith.files.versions import refuse_newer
-from latentsmith.settings import complaint
+from latentsmith.settings import Admit, complaint
 from latentsmith.synonyms import suggest_setting
 from latentsmith.training.config.documents import Document, read_document
 from latentsmith.training.config.importers import ai_toolkit, kohya, kohya_arguments
@@ -57,19 +57,22 @@ def gather_settings(
     return settings
 
 
-def read_settings(given: Mapping[str, Any], config: PathLike | None) -> TrainSettings:
-    """Keywords and flags, over the file, over the defaults. Notes the imported keys that are not honoured."""
+def read_settings(given: Mapping[str, Any], config: PathLike | None, admit: Admit | None = None) -> TrainSettings:
+    """Keywords and flags, over the file, over the defaults. Notes the imported keys that are not honoured.
+
+    With `admit`, the file is a stranger's: it reaches no other places, and no environment variable.
+    """
     flags = {key: value for key, value in given.items() if value is not None or key not in TrainSettings.model_fields}
     from_file: dict[str, Any] = {}
     if config is not None:
         path = Path(config).expanduser()
         document = read_document(path)
-        if from_file := _translate(path, document, flags):
+        if from_file := _translate(path, document, flags, admit):
             flags.pop("source", None)  # It has taken a dataset's place.
         else:
             from_file = _own_settings(path, document, flags)
     try:
-        settings = TrainSettings(**_override(from_file, flags))
+        settings = TrainSettings.model_validate(_override(from_file, flags), context=admit)
     except ValidationError as error:
         faults = error.errors()[:NAMED_FAULTS]
         said = (_describe(fault, "" if fault["loc"][0] in flags else f" in {config}") for fault in faults)
@@ -82,12 +85,12 @@ def read_settings(given: Mapping[str, Any], config: PathLike | None) -> TrainSet
     return settings
 
 
-def _translate(path: Path, document: Document, flags: Mapping[str, Any]) -> dict[str, Any]:
+def _translate(path: Path, document: Document, flags: Mapping[str, Any], admit: Admit | None) -> dict[str, Any]:
     """Our settings for another program's file. There are none if it is not one."""
     importer = next((each for each in (ai_toolkit, kohya_arguments) if each.recognise(document)), kohya)
     if not (program := importer.recognise(document)):
         return {}
-    context = ImportContext(path, program, flags)
+    context = ImportContext(path, program, flags, admit=admit)
     settings = _without_none(importer.translate(context, document))
     if os.environ.get("RANK", "0") in ("", "0"):
         note(context.report())

@@ -304,6 +304,20 @@ class TrainKeywords(TrainSettings):
     """A TOML file of these settings, an ai-toolkit job, or kohya's or musubi's file. Flags override it."""
 
 
+GROUPS: dict[str, type[Settings]] = {  # As the manual and the web interface list them. The last has all that is left.
+    "The model": ModelSettings,
+    "Data": DataSettings,
+    "The adapter": AdapterSettings,
+    "The optimizer": OptimizerSettings,
+    "The loss": LossSettings,
+    "Preservation": PreservationSettings,
+    "Outputs": OutputSettings,
+    "Previews": PreviewSettings,
+    "Memory and devices": MemorySettings,
+    "Others": TrainKeywords,
+}
+
+
 @dataclass(frozen=True)
 class RunSettings:
     """A run's settings once their defaults are filled in. `flat` is what config.toml records."""

@@ -14,6 +14,7 @@ from latentsmith.data.buckets import MAX_RESOLUTION
 from latentsmith.data.paths import corrected_path, is_windows_path
 from latentsmith.errors import LatentsmithError, did_you_mean
 from latentsmith.files.paths import is_url
+from latentsmith.settings import Admit
 from latentsmith.training.config.documents import VARIABLE, Document
 
 T = TypeVar("T")
@@ -43,6 +44,7 @@ class ImportContext:
     unhonoured: dict[str, list[str]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     named_in: Path | None = None
+    admit: Admit | None = None
 
     def within(self, file: Path) -> "ImportContext":
         """For a file that this one names. What is listed for it joins the same list."""
@@ -56,10 +58,15 @@ class ImportContext:
 
     def find(self, location: str) -> str | None:
         if is_url(location):
-            return location
+            return self.admitted(location)
         forms = [os.path.expanduser(each) for each in (location, location.replace("\\", "/"))]
         paths = (os.path.join(folder, form) for form in forms for folder in self.folders)
-        return next((os.path.abspath(path) for path in paths if os.path.exists(path)), None)
+        return next((self.admitted(os.path.abspath(path)) for path in paths if os.path.exists(path)), None)
+
+    def admitted(self, location: str) -> str:
+        if self.admit:
+            self.admit(location)
+        return location
 
     def report(self) -> str:
         count, lines = len(self.unhonoured), [f"Read {self.file} as {self.program}."]
@@ -164,6 +171,8 @@ class ConfigTable:
 
     def _substituted(self, key: str, value: Any) -> Any:
         def variable(match: re.Match[str]) -> str:
+            if self.context.admit:
+                raise self.error(key, f"uses {match[0]}, and variables are read only on the command line.")
             if match[1] not in os.environ:
                 raise self.error(key, f"uses {match[0]}, but the environment variable {match[1]} is not set.")
             return os.environ[match[1]]
@@ -233,7 +242,7 @@ class ConfigTable:
         paths = (os.path.join(folder, os.path.expanduser(location)) for folder in self.context.folders)
         if found := next(filter(os.path.exists, map(corrected_path, paths)), None):
             self.context.notes.append(f"{self.where(key)} is taken to be {found}.")
-            return found
+            return self.context.admitted(found)
         if is_windows_path(location):
             hint = "is a Windows path. Change it to where the files are on this machine"
         elif not location.isprintable():
