@@ -76,8 +76,8 @@ class DatasetView:
         bare = [name for name, each in images.items() if isinstance(each.item, Uncaptioned)]
         bare += [name for name in emptied[:MAX_REREAD] if name in images and not images[name].caption()]
         return {
-            "": ImageFilter("All", sorted(images, key=unusable.__contains__), is_doubt=False),
-            "no-caption": ImageFilter("No caption", list(dict.fromkeys(bare))),
+            "": ImageFilter("All", sorted(images, key=lambda name: (name in unusable, name)), is_doubt=False),
+            "no-caption": ImageFilter("No caption", sorted(set(bare) - unusable.keys())),
             **{
                 f.key: ImageFilter(f.label or f.openings[0], [n for n in f.remarks if n in images]) for f in self._flags
             },
@@ -94,7 +94,10 @@ class DatasetView:
     def card(self, listed: ListedImage) -> ImageCard:
         record = listed.record()
         trained, controls = self.listing.as_trained(record), list[tuple[str, Any]]()
-        remarks = [flag.remarks[listed.name].text for flag in self._flags if listed.name in flag.remarks]
+        total = self.check.result["samples"] if self.check else 0
+        own = (flag for flag in self._flags if listed.name in flag.remarks)
+        # What is true of every image is said by its filter, and would only hide them.
+        remarks = [flag.remarks[listed.name].text for flag in own if flag.key == "duplicate" or len(flag.remarks) < total]
         if reason := record.reason if isinstance(record, Skipped) else self._unusable.get(listed.name):
             remarks.insert(0, f"Skipped: {reason}")
         if isinstance(trained, Sample):

@@ -122,6 +122,12 @@ class Job:
         return activity_in(events_in(last_lines(self.events)))
 
     @property
+    def notes(self) -> list[str]:
+        """Its latest, but for the one that names its device."""
+        said = (event["message"] for event in events_in(last_lines(self.events)) if event["kind"] == "note")
+        return [message for message in dict.fromkeys(said) if not message.startswith("Using ")]
+
+    @property
     def printed(self) -> str:
         """The end of what it would have shown in a terminal."""
         return without_secrets(b"\n".join(last_lines(self.output)[-60:]).decode(errors="replace"))

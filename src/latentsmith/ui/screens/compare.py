@@ -65,27 +65,31 @@ def _compared(studio: Studio, asked: Asked) -> list[ComparedRun]:
     return list(found.values())
 
 
-def _tried(job: Job) -> Iterator[tuple[GridLine, int, Path]]:
-    """In the order that `sample` numbers its files."""
-    given = job.spec.keywords
+def _asked_for(given: dict[str, Any]) -> Iterator[tuple[GridLine, int]]:
+    """Each image's row and step, in the order that `sample` numbers its files."""
     others = {name: value for name, value in given.items() if name not in (*COMPARED, "model", "device")}
     words = ", ".join(f"{name} {text}" for name, text in as_form(others).items())
     axes = product(given["prompt"], given["seed"], given.get("lora_strength", [None]), given["checkpoint"])
-    for number, (prompt, seed, strength, step) in enumerate(axes, 1):
-        yield GridLine(prompt, words, seed, strength), int(step), job.path / IMAGES / f"{number:03d}.png"
+    return ((GridLine(prompt, words, seed, strength), int(step)) for prompt, seed, strength, step in axes)
 
 
-def _grid(compared: list[ComparedRun], jobs: list[Job]) -> dict[tuple[str, str], dict[GridLine, Cells]]:
-    """The rows under each heading, with what was last tried first."""
+def _drawn(compared: list[ComparedRun], jobs: list[Job]) -> dict[GridLine, Cells]:
+    """What was last tried comes first."""
     rows: dict[GridLine, Cells] = {}
     saved = {(run.status.path, each["step"]): modified(Path(each["file"])) for run in compared for each in run.shown}
     for job in reversed(jobs):
         is_live = job.is_live
-        for line, step, path in _tried(job):
-            place = Path(job.spec.subject), step
+        for number, (line, step) in enumerate(_asked_for(job.spec.keywords), 1):
+            place, path = (Path(job.spec.subject), step), job.path / IMAGES / f"{number:03d}.png"
             # An image that is older than its checkpoint is of an earlier run in that folder.
             if is_live or modified(path) > saved.get(place, math.inf):
                 rows.setdefault(line, {}).setdefault(place, None if is_live else path)
+    return rows
+
+
+def _grid(compared: list[ComparedRun], jobs: list[Job]) -> dict[tuple[str, str], dict[GridLine, Cells]]:
+    """The rows under each heading, with the previews last."""
+    rows = _drawn(compared, jobs)
     for run in compared:
         for number, paths in run.status.previews.items():
             cells = rows.setdefault(GridLine(run.history.prompt(number), "Previews from training"), {})
@@ -102,7 +106,8 @@ def _jobs(studio: Studio, compared: list[ComparedRun]) -> list[Job]:
 
 def compare(studio: Studio, asked: Asked) -> Response:
     jobs = _jobs(studio, compared := _compared(studio, asked))
-    last = {name: value for job in jobs[-1:] for name, value in job.spec.keywords.items() if name in TRYING}
+    last: dict[str, Any] = {"device": compared[0].status.settings.get("device")} if compared else {}
+    last |= {name: value for job in jobs[-1:] for name, value in job.spec.keywords.items() if name in TRYING}
     is_busy = any(job.is_live for job in jobs) or any(run.status.is_live for run in compared)
     return asked.show(
         "compare.html",
@@ -113,30 +118,34 @@ def compare(studio: Studio, asked: Asked) -> Response:
         jobs=jobs,
         fields=fields_of(SampleSettings),
         folded=TRYING[3:],
-        values=as_form(last) | {n: ", ".join(f"{each:g}" for each in last[n]) for n in TRYING[1:3] if n in last},
+        values=as_form(last) | {n: ", ".join(str(each).removesuffix(".0") for each in last[n]) for n in TRYING[1:3] if n in last},
     )
 
 
 def try_prompts(studio: Studio, asked: Asked) -> Reply:
-    """Each run gets a job, since their models may differ."""
+    """Each run gets a job, since their models may differ. It leaves out the checkpoints that have drawn these."""
     workspace, given = studio.workspace, read_form(SampleSettings, asked.form, TRYING)
     if not given.get("prompt"):
         raise LatentsmithError("Write a prompt.")
     for reference in given.get("reference", ()):
         workspace.admit(reference)
     given |= {name: given.get(name, usual)[0].replace(",", " ").split() for name, usual in USUAL.items()}
-    jobs = []
-    for run in (run for run in _compared(studio, asked) if run.shown):
+    jobs, compared = [], _compared(studio, asked)
+    drawn = _drawn(compared, _jobs(studio, compared))
+    for run in (run for run in compared if run.shown):
         steps, is_full = [str(each["step"]) for each in run.shown], run.status.settings.get("full")
         own: dict[str, Any] = given | {"model": f"{run.status.path}@{steps[-1]}"}
         own = {name: value for name, value in own.items() if not (is_full and name == "lora_strength")}
         keywords = checked(SampleSettings, own, workspace.admit_setting) | {"checkpoint": steps}
         axes = {name: list(dict.fromkeys(listed(keywords[name]))) for name in COMPARED if name in keywords}
         check_count(math.prod(map(len, axes.values())))
-        jobs.append((run.status.path, keywords | axes))
+        path, keywords = run.status.path, keywords | axes
+        lacking = [str(step) for line, step in _asked_for(keywords) if (path, step) not in drawn.get(line, ())]
+        if lacking or "reference" in keywords:  # That file may have changed.
+            jobs.append((path, keywords | {"checkpoint": list(dict.fromkeys(lacking or steps))}))
     for path, keywords in jobs:
         studio.start("sample", f"Sampling {path.name}", path, keywords)
-    return {}
+    return {} if jobs else {"message": "Those are drawn already. Change the prompt or the seed."}
 
 
 def clear(studio: Studio, asked: Asked) -> Reply:

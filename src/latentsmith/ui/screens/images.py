@@ -6,7 +6,7 @@ import threading
 
 from PIL import Image
 from pydantic import TypeAdapter
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import RedirectResponse, Response
 
 from latentsmith.data import images
 from latentsmith.data.crops import CropConfig
@@ -41,8 +41,8 @@ def image(studio: Studio, asked: Asked) -> Response:
             else:
                 picture = images.decode(data, at_least=(side, side))
                 picture.thumbnail((side, side), Image.Resampling.LANCZOS)
-    except (UnusableError, ValueError) as error:
-        return PlainTextResponse(f"It {error}." if isinstance(error, UnusableError) else "Bad address.", 404)
+    except (UnusableError, ValueError):  # A check of its dataset says why.
+        return RedirectResponse("/static/unreadable.svg")
     kind, stream = "png" if max(picture.size) <= LOSSLESS_SIDE or side == MAX_SIDE else "jpeg", io.BytesIO()
     picture.save(stream, kind, quality=85, compress_level=1)
     return Response(stream.getvalue(), headers={"Cache-Control": "private, max-age=604800"}, media_type=f"image/{kind}")

@@ -29,7 +29,10 @@ from latentsmith.ui.survey import survey
 from latentsmith.ui.uploads import upload
 from latentsmith.ui.workspace import Workspace
 
-FIELDS = fields_of(TrainSettings)
+FIELDS = dict(fields_of(TrainSettings))
+FIELDS["optimizer"] = FIELDS["optimizer"]._replace(
+    kind="choice", choices={name: name for name in OPTIMIZERS}, help="The command line takes others, by import path."
+)
 FIRST = ("source", "model", "trigger", "out", "preserve")  # The others are folded away.
 JOB_FILES = (".toml", ".yaml", ".yml", ".json", ".jsonc", ".txt")  # With the prompts that kohya's may name.
 
@@ -51,6 +54,7 @@ def admitted(workspace: Workspace, given: Mapping[str, Any]) -> dict[str, Any]:
     whole = gather_run_settings(keywords, None).model_dump(exclude_unset=True)
     # An earlier run's start is not read again.
     TrainSettings.confined(whole | {"from_run": None, "init_lora": None}, workspace.admit_setting)
+    keywords |= {"device": whole["device"]} if whole.get("device") else {}  # It decides the queue.
     return {name: keywords[name] for name in dict.fromkeys([*FIRST, *keywords]) if name in keywords}
 
 
@@ -108,7 +112,6 @@ def new_run(studio: Studio, asked: Asked) -> Response:
         datasets=[workspace.shown(each.path) for each in survey(workspace).datasets],
         suggestions={
             "device": [each["id"] for each in known["devices"] if each["usable"]],
-            "optimizer": OPTIMIZERS,
             "adapter": known["adapters"],
         },
         keywords=keywords,

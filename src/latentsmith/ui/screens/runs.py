@@ -88,13 +88,7 @@ def resume(studio: Studio, asked: Asked) -> Reply:
         raise LatentsmithError(f"{status.path.name} is training, or is waiting to.")
     given = status.job.spec.keywords if status.job and not status.has_checkpoints else {}
     given = given | {"out": str(status.path)} | ({"steps": steps} if (steps := asked.form.get("steps")) else {})
-    keywords = admitted(studio.workspace, given)
-    return start_training(studio, status.path, keywords | _recorded_device(status))
-
-
-def _recorded_device(status: RunStatus) -> dict[str, str]:
-    """It decides the queue."""
-    return {"device": device} if (device := status.settings.get("device")) else {}
+    return start_training(studio, status.path, admitted(studio.workspace, given))
 
 
 ROUTES = [
