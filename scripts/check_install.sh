@@ -33,4 +33,29 @@ assert summary["before"] == 0 and summary["after"] >= 3, summary
 assert all(pathlib.Path(summary["site"], name).exists() for name in ("index.html", "latentsmith.js")), summary
 assert not re.search(r"Warning|Traceback|\[transformers\]", pathlib.Path("demo.log").read_text()), "a library spoke"
 PYTHON
+
+# Its web interface shows that run, and starts a job.
+env/bin/latentsmith ui latentsmith-demo --no-open --port 0 --json >ui.json &
+trap 'kill $! && wait $! || true; rm -rf "$work"' EXIT
+env/bin/python - <<'PYTHON'
+import json, pathlib, re, time, urllib.request
+
+for _ in range(600):
+    if printed := pathlib.Path("ui.json").read_text():
+        break
+    time.sleep(0.1)
+link = json.loads(printed)["url"]
+browser = urllib.request.build_opener(urllib.request.HTTPCookieProcessor(), urllib.request.ProxyHandler({}))
+
+
+def read(address):
+    return browser.open(link.partition("/?")[0] + address).read().decode(errors="replace")
+
+
+browser.open(link)
+page = read("/run?path=run")
+assert "Finished" in page and "Recommended" in page, page
+assert all(read(address) for address in re.findall(r'"(/static/[^"]+)"', page))
+assert ">starter</option>" in read("/new"), "the job that lists the models failed"
+PYTHON
 echo "The $1 installation works."

@@ -7,6 +7,7 @@ import shutil
 import signal
 from functools import partial
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -29,6 +30,7 @@ from support.servers import wait_until
 
 import latentsmith
 from latentsmith import LatentsmithError
+from latentsmith.errors import StoppedError
 from latentsmith.training import outputs
 from latentsmith.training.trainer import Trainer
 
@@ -188,3 +190,15 @@ def test_a_finished_run_without_its_checkpoints_is_not_overwritten(train):
     shutil.rmtree(train() / "checkpoints")
     with pytest.raises(LatentsmithError, match=r"would overwrite lora\.safetensors"):
         train(rank=2)
+
+
+def test_a_stop_file_ends_the_job_that_is_training_and_no_later_one(train, tmp_path):
+    def stop_at_first_step(event):
+        if event.kind == "metric":
+            (tmp_path / "run/.latentsmith-stop").touch()
+
+    with pytest.raises(StoppedError):
+        train(steps=3, on_event=stop_at_first_step)
+    assert list(metric(tmp_path / "run", "loss")) == [1] and state(tmp_path / "run", 1)
+    held = metric(train(steps=3), "memory")
+    assert list(held) == [1, 2, 3] and held[3] == pytest.approx(psutil.Process().memory_info().rss, rel=0.5)

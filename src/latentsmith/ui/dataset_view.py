@@ -97,7 +97,9 @@ class DatasetView:
         total = self.check.result["samples"] if self.check else 0
         own = (flag for flag in self._flags if listed.name in flag.remarks)
         # What is true of every image is said by its filter, and would only hide them.
-        remarks = [flag.remarks[listed.name].text for flag in own if flag.key == "duplicate" or len(flag.remarks) < total]
+        remarks = [
+            flag.remarks[listed.name].text for flag in own if flag.key == "duplicate" or len(flag.remarks) < total
+        ]
         if reason := record.reason if isinstance(record, Skipped) else self._unusable.get(listed.name):
             remarks.insert(0, f"Skipped: {reason}")
         if isinstance(trained, Sample):

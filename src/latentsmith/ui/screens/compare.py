@@ -118,7 +118,8 @@ def compare(studio: Studio, asked: Asked) -> Response:
         jobs=jobs,
         fields=fields_of(SampleSettings),
         folded=TRYING[3:],
-        values=as_form(last) | {n: ", ".join(str(each).removesuffix(".0") for each in last[n]) for n in TRYING[1:3] if n in last},
+        values=as_form(last)
+        | {n: ", ".join(str(each).removesuffix(".0") for each in last[n]) for n in TRYING[1:3] if n in last},
     )
 
 
