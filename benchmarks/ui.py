@@ -152,30 +152,34 @@ def cpu_seconds(processes) -> float:
     return total
 
 
-def training(ui: Interface, browser, turns: int = 24, seconds: float = 6) -> None:
+def training(ui: Interface, browser, copies: int = 10, turns: int = 12, seconds: float = 8) -> None:
+    """One page's cost is less than a step's time varies, so several are open at once, and it is divided among them."""
     write_dataset(ui.folder / "cats", sample_dataset())
     quiet = {"preview_every": 10**6, "validate_every": 0, "save_every": 10**6}
-    with ui.running(), ui.page(browser, "/runs") as page:
+    with ui.running(), ui.page(browser, "/runs") as first:
+        pages = [first, *(first.context.new_page() for _ in range(copies - 1))]
         address = ui.post("/new/start", source="cats", model="starter", steps=10**6, **quiet)["go"]
         events = ui.folder / "runs/cats/events.jsonl"
-        wait_until(lambda: events.exists() and '"step": 40,' in events.read_text(), "training", pause=1)
+        wait_until(lambda: events.exists() and '"step": 400,' in events.read_text(), "a full curve", 600, pause=1)
         server, windows, spent = [psutil.Process(ui.process.pid)], [], np.zeros(2)
         for is_open in [False, True] * turns + [False]:
-            page.goto(address if is_open else "about:blank")
-            time.sleep(1)  # Loading it is not keeping it open.
+            for page in pages:
+                page.goto(address if is_open else "about:blank")
+                time.sleep(0.3 * is_open)  # So that they do not all ask at once.
+            time.sleep(1)  # Loading one is not keeping it open.
             chromium = [each for each in psutil.Process().children(recursive=True) if "chrom" in each.name()]
             used = partial(map, cpu_seconds, (server, chromium))
             started, before = time.time(), np.array([*used()])
             time.sleep(seconds)
-            spent += (np.array([*used()]) - before) * is_open
+            spent += (np.array([*used()]) - before) * is_open / (copies * turns * seconds)
             windows.append((started, time.time()))
         rows = map(json.loads, events.read_text().splitlines()[:-1])
         times = np.array([row["time"] for row in rows if row["kind"] == "metric"])
     paces = np.array([np.diff(times[(start < times) & (times < end)]).mean() for start, end in windows])
-    slower = paces[1::2] / ((paces[:-1:2] + paces[2::2]) / 2) - 1
+    slower = (paces[1::2] / ((paces[:-1:2] + paces[2::2]) / 2) - 1) / copies
     print(f"  a step takes {1000 * paces[::2].mean():.1f} ms with no page, on {psutil.cpu_count()} cores")
-    print(f"  with the page open: {slower.mean():+.2%} ± {slower.std(ddof=1) / turns**0.5:.2%} (standard error)")
-    print("  of one core, the server takes {:.2%} and the browser {:.2%}".format(*spent / (turns * seconds)))
+    print(f"  for each open page: {slower.mean():+.2%} ± {slower.std(ddof=1) / turns**0.5:.2%} (standard error)")
+    print("  for each, the server takes {:.2%} of one core, and the browser {:.2%}".format(*spent))
 
 
 def main() -> None:

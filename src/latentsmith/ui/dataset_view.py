@@ -69,6 +69,7 @@ class DatasetView:
         usual = CropConfig.of(self.listing.preprocessing, USUAL_RESOLUTION, USUAL_MULTIPLE, takes_references=True)
         return json.dumps(self.check.result["crops"][0] if self.check else usual.identity(), separators=(",", ":"))
 
+    @cached_property
     def filters(self) -> dict[str, ImageFilter]:
         """By their keys. Duplicates are side by side, and what is skipped comes last."""
         images, unusable = self.listing.images, self._unusable
@@ -87,9 +88,9 @@ class DatasetView:
 
     def chosen(self, key: str, words: str) -> list[ListedImage]:
         """Those of a filter whose name or caption has the words."""
-        names = filters[key].names if key in (filters := self.filters()) else []
+        names = self.filters[key].names if key in self.filters else []
         listed, wanted = [self.listing.images[name] for name in names], fold(words)
-        return [each for each in listed if not wanted or wanted in fold(each.name) or wanted in fold(each.caption())]
+        return [each for each in listed if not wanted or wanted in each.searched]
 
     def card(self, listed: ListedImage) -> ImageCard:
         record = listed.record()

@@ -2,13 +2,14 @@
 
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
 from latentsmith.data import captions, names
 from latentsmith.data.dataset import Dataset, Labeller
-from latentsmith.data.files import File
+from latentsmith.data.files import File, fold
 from latentsmith.data.records import Deferred, Item, Record, Remark, Sample, Skipped, Uncaptioned
 from latentsmith.data.settings import Preprocessing
 from latentsmith.errors import LatentsmithError
@@ -37,8 +38,14 @@ class ListedImage:
     def caption(self) -> str:
         return record.caption if isinstance(record := self.record(), Sample) else ""
 
+    @cached_property
+    def searched(self) -> str:
+        """Its name and its caption, as they were first searched or last edited here."""
+        return fold(f"{self.name}\n{self.caption()}")
+
     def read_from(self, path: Path) -> None:
         """Take the caption from that file, which may be newer than the listing."""
+        vars(self).pop("searched", None)
         if (image := self.image) and path.exists():
             beside = [(path.name, File(image.filesystem, path.as_posix()))]
             self.item = Deferred(lambda: iter([captions.with_sidecars(self.name, image, beside, None, None)]))

@@ -18,7 +18,9 @@ from latentsmith.ui.pages import render, without_tokens
 from latentsmith.ui.studio import Studio
 
 MAX_FORM_BYTES = 8 * 10**6  # A caption of the largest size, and what it was, when they are encoded.
-BUSY_POLL, IDLE_POLL = 2, 5  # Seconds between a page's looks at the files.
+# Seconds between a page's looks at the files. The first is for what is soon over, and the second for a run's steps,
+# which each look slows if they are on the CPU.
+BUSY_POLL, IDLE_POLL = 2, 4
 Reply = Mapping[str, Any]  # Any of `message`, `error`, an address to `go` to, and `anew` to begin another visit.
 
 

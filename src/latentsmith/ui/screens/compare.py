@@ -17,7 +17,7 @@ from latentsmith.settings import listed
 from latentsmith.ui.forms import as_form, checked, fields_of, read_form
 from latentsmith.ui.jobs import Job
 from latentsmith.ui.logs import modified
-from latentsmith.ui.routing import BUSY_POLL, Asked, Reply, action, page
+from latentsmith.ui.routing import BUSY_POLL, IDLE_POLL, Asked, Reply, action, page
 from latentsmith.ui.run_history import RunHistory, history_of
 from latentsmith.ui.run_status import RunStatus, all_runs, status_of
 from latentsmith.ui.studio import Studio
@@ -108,10 +108,9 @@ def compare(studio: Studio, asked: Asked) -> Response:
     jobs = _jobs(studio, compared := _compared(studio, asked))
     last: dict[str, Any] = {"device": compared[0].status.settings.get("device")} if compared else {}
     last |= {name: value for job in jobs[-1:] for name, value in job.spec.keywords.items() if name in TRYING}
-    is_busy = any(job.is_live for job in jobs) or any(run.status.is_live for run in compared)
     return asked.show(
         "compare.html",
-        poll=BUSY_POLL * is_busy,
+        poll=BUSY_POLL if any(job.is_live for job in jobs) else IDLE_POLL * any(r.status.is_live for r in compared),
         runs=with_checkpoints(studio),
         compared=compared,
         grid=_grid(compared, jobs),

@@ -85,7 +85,7 @@ def dataset(studio: Studio, asked: Asked) -> Response:
         fields=fields_of(TrainSettings),
         caption_fields=[fields_of(CaptionSettings)[name] for name in CAPTIONING],
         known=described.result if described else None,
-        filters=opened.view.filters(),
+        filters=opened.view.filters,
         count=len(chosen),
         block=BLOCK,
         grid=xxh3_64_hexdigest("\0".join(each.name for each in chosen).encode()),

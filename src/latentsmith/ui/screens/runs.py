@@ -30,8 +30,7 @@ def runs(studio: Studio, asked: Asked) -> Response:
     for job in (job for job in studio.jobs.all() if job.spec.queue and job.is_live):
         queues[str(job.spec.queue)].append(by_job.get(job.id, job))
     ended = [each for each in every if not each.is_live]
-    poll = BUSY_POLL if queues else IDLE_POLL
-    return asked.show("runs.html", poll=poll, queues=queues, devices=devices, ended=ended, pages=PAGES)
+    return asked.show("runs.html", poll=IDLE_POLL, queues=queues, devices=devices, ended=ended, pages=PAGES)
 
 
 def run(studio: Studio, asked: Asked) -> Response:
@@ -47,7 +46,7 @@ def run(studio: Studio, asked: Asked) -> Response:
     jobs = studio.jobs.all() if waiting else []
     return asked.show(
         "run.html",
-        poll=BUSY_POLL if status.is_live else IDLE_POLL,
+        poll=BUSY_POLL if status.is_live and not (status.left and status.step) else IDLE_POLL,
         status=status,
         history=history,
         charts=history.charts(max(status.steps or 0, status.step, 1)),
