@@ -8,7 +8,6 @@ import argparse
 import json
 import math
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,7 +16,6 @@ from pathlib import Path
 
 import torch
 
-import latentsmith
 from latentsmith.exporters.coreml.mil.package import write_weights
 from latentsmith.exporters.coreml.mil.quiet_coremltools import coremltools
 from latentsmith.exporters.coreml.palettes import as_stored, palettize
@@ -26,7 +24,6 @@ from latentsmith.models.registry import FAMILIES
 from latentsmith.weights.loader import build_stock
 
 RELEASES = {release.alias: release for family in FAMILIES for release in family.releases}
-STARTER = Path(latentsmith.__file__).parent / "starter"
 TEXT_WIDTHS = {"sd15": {"text_encoder": 768}, "sdxl": {"text_encoder": 768, "text_encoder_2": 1280}}
 WIDEST_BIAS = 10240
 # A process inherits the peak memory of the one that starts it, so a small one does.
@@ -76,8 +73,6 @@ def write_model(folder: Path, alias: str) -> Path:
     for name, config in configs.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(json.dumps(config))
-    for name in TEXT_WIDTHS[alias]:
-        shutil.copytree(STARTER / "tokenizer", folder / name.replace("text_encoder", "tokenizer"), dirs_exist_ok=True)
 
     def values(name: str, shape: torch.Size) -> torch.Tensor:
         if len(shape) == 1:

@@ -293,7 +293,7 @@ class Family(ABC):
     def meta_denoiser(self) -> nn.Module:
         return stock_meta_model(self.denoiser_files.config, self.denoiser_files)
 
-    def check_configs(self) -> None:
+    def check_configs(self, with_text: bool = True) -> None:
         """Refuse or name each way in which its configs would make diffusers' pipeline do otherwise."""
         self.process.check_scheduler(self._scheduler_name)
         if self.stated.get("clip_skip", usual := self.usual_clip_skip) < usual:
@@ -307,7 +307,7 @@ class Family(ABC):
         for key in () if self.model_files.is_from_fallback("vae") else self.autoencoder.config_statistics:
             if key not in self.latent_statistics and self.model_files.vae.config.get(key):
                 note(f"The {key} of {self.model_files.vae} is applied, and diffusers' pipeline would ignore it.")
-        for encoder in self.text.encoders:
+        for encoder in self.text.encoders if with_text else ():
             if not self.model_files.is_from_fallback(encoder.files.folder):
                 encoder.check_config()
 

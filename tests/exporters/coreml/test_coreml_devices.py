@@ -1,5 +1,7 @@
 """Which processor a Core ML export is made for, and whether it stays within float16 there."""
 
+import shutil
+
 import pytest
 import torch
 from diffusers.image_processor import VaeImageProcessor
@@ -19,6 +21,13 @@ GPU, ANE = "original", "split-einsum"
 @pytest.fixture
 def model(tmp_path_factory, tmp_path):
     return stock.copy(packages.minimal(tmp_path_factory), tmp_path / "model")
+
+
+def test_a_unet_alone_needs_no_tokenizer(model, tmp_path):
+    shutil.rmtree(model / "tokenizer")
+    assert latentsmith.export(model, to="coreml", out=tmp_path / "unet", components="unet")["verified"]
+    with pytest.raises(LatentsmithError, match="tokenizer"):
+        latentsmith.export(model, to="coreml", out=tmp_path / "text", components="unet,text-encoder")
 
 
 def scale(folder, start, factor):

@@ -107,7 +107,7 @@ class Source:
             found += [prompt.replace(PLACEHOLDER, trigger).strip() for prompt in prompts]
         return list(dict.fromkeys(filter(None, found)))
 
-    def check_compilable(self, target: str, takes_masks: bool = False) -> None:
+    def check_compilable(self, target: str, takes_masks: bool = False, with_text: bool = True) -> None:
         """The runtimes of compiled exports know only text of one length, or masked to one, and the usual VAEs."""
         is_fixed = not self.base.text.varies_in_length or (takes_masks and self.base.masked_denoiser_class)
         if not is_fixed or not isinstance(self.base.autoencoder, KLAutoencoder):
@@ -117,7 +117,7 @@ class Source:
                 f"An export to {target} reads 75 tokens of a prompt, and this model is set to read "
                 f"{self.base.max_token_length}. Give --max-token-length 75 to export it all the same."
             )
-        self.base.check_configs()
+        self.base.check_configs(with_text)
 
     @property
     def unread_elsewhere(self) -> list[str]:

@@ -20,6 +20,11 @@ SHARED_WITH_UNET = (
 )
 
 
+def has_text(components: Sequence[str]) -> bool:
+    """An export without it needs none of the model's tokenizer files."""
+    return not any(components) or any(word in name for name in components for word in ("text", TOKENIZER))
+
+
 def choose_parts(
     family: Family, options: CoreMLOptions, components: Sequence[str], names: Sequence[str]
 ) -> tuple[list[CoreMLPart], bool]:

@@ -20,7 +20,7 @@ from latentsmith.exporters.common.source import Source
 from latentsmith.exporters.common.target import Target
 from latentsmith.exporters.common.verdict import Verdict
 from latentsmith.exporters.coreml import naming, verification
-from latentsmith.exporters.coreml.components import choose_parts
+from latentsmith.exporters.coreml.components import choose_parts, has_text
 from latentsmith.exporters.coreml.contents import EXPORT_FOLDER, find_damage
 from latentsmith.exporters.coreml.manifest import CoreMLManifest, has_manifest, is_export, read_manifest
 from latentsmith.exporters.coreml.mil.quiet_coremltools import coremltools
@@ -46,7 +46,7 @@ class CoreMLTarget(Target[CoreMLSettings]):
         return "cpu"
 
     def write(self, source: Source, out: Path, settings: CoreMLSettings) -> dict[str, Any]:
-        source.check_compilable("Core ML")
+        source.check_compilable("Core ML", with_text=has_text(settings.components))
         if not any(settings.components):
             source.base.check_weights()  # The last network is reached only after minutes of work on the first.
         if out.suffix in (".mlpackage", ".mlmodelc"):
