@@ -109,6 +109,11 @@ class Interface:
         assert faults == []
 
 
+def hurry(page):
+    """Have it look again twice a second, so that a run which is waiting to be stopped takes fewer steps."""
+    page.evaluate("() => { const after = setTimeout; setTimeout = (act, wait) => after(act, Math.min(wait, 500)); }")
+
+
 def press(page, name):
     page.get_by_role("button", name=name, exact=True).click()
 

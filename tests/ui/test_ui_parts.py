@@ -13,7 +13,7 @@ from latentsmith.files.run_folder import RunFolder
 from latentsmith.training.config.config_files import read_settings
 from latentsmith.training.config.settings import TrainSettings
 from latentsmith.ui.forms import TABLES_FILE, as_form, read_form, train_command
-from latentsmith.ui.jobs import queue_of
+from latentsmith.ui.jobs import holds, queue_of
 from latentsmith.ui.logs import Follower
 from latentsmith.ui.run_history import history_of
 from latentsmith.ui.screens.new_run import FIELDS, FIRST, groups
@@ -65,6 +65,11 @@ def test_a_command_is_quoted_for_powershell_on_windows(monkeypatch):
 )
 def test_each_spelling_of_a_device_has_its_one_queue(device, default, queue):
     assert queue_of(device, default) == queue
+
+
+def test_a_run_of_several_processes_holds_every_gpu():
+    assert [holds({"parallel": "ddp"}, queue, "cuda:0") for queue in ("cuda:0", "cuda:1", "cpu")] == [True, True, False]
+    assert not holds({}, "cuda:1", "cuda:0") and not holds({"parallel": "ddp", "device": "cpu"}, "cuda:0", "cuda:0")
 
 
 def test_a_log_is_followed_through_cut_lines_and_rewriting(tmp_path):

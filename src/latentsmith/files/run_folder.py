@@ -23,9 +23,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.lock = path, path / RUN_MARKER
-        self.stop = (
-            path / ".latentsmith-stop"
-        )  # Any program may make it, to have the job that is training save and end.
+        self.stop = path / ".latentsmith-stop"  # Any program may make it, to have the run save and end.
         self.config, self.lora, self.model, self.metrics, self.events, *rest = (path / name for name in RUN_CONTENTS)
         self.manifest, self.report, self.previews, self.checkpoints, self.logs, self.image_losses = rest
 

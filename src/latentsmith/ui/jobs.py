@@ -30,6 +30,7 @@ KILLED = (
     "Its process ended without a word. That happens when the system runs out of memory and ends the largest program, "
     "when the machine restarts, and when someone kills it. If memory was short, close other programs first."
 )
+UNBEGUN = "Its process ended before it had begun, as happens to those that wait when the machine restarts."
 
 
 class JobSpec(BaseModel):
@@ -60,6 +61,12 @@ def queue_of(device: str | None, default: str) -> str:
     return str(device) if str(device).startswith("cuda") else str(device).removesuffix(":0")
 
 
+def holds(config: dict[str, Any], queue: str | None, default: str) -> bool:
+    """Whether a run with those recorded settings has that queue's device. One of several processes may have any GPU."""
+    own = queue_of(config.get("device"), default)
+    return own == queue or (bool(config.get("parallel")) and own.startswith("cuda") and str(queue).startswith("cuda"))
+
+
 class Job:
     def __init__(self, path: Path) -> None:
         self.path, self.id = path, path.name
@@ -72,7 +79,7 @@ class Job:
     def ending(self) -> JobEnd | None:
         if not self._ending and self._outcome.exists():
             with suppress(OSError, ValueError):
-                self._ending = JobEnd(**json.loads(self._outcome.read_bytes()))
+                self._ending = JobEnd.model_validate(json.loads(self._outcome.read_bytes()))
         return self._ending
 
     def end(self, ending: JobEnd) -> None:
@@ -114,17 +121,22 @@ class Job:
         """Why it did not finish, and what to try."""
         if self.state != "killed":
             return self.ending.message if self.ending else ""
-        is_full = self.path.exists() and shutil.disk_usage(self.path).free < FULL_BYTES
-        return "Its process ended, and the disk is full. Make room, and start it again." if is_full else KILLED
+        if self.path.exists() and shutil.disk_usage(self.path).free < FULL_BYTES:
+            return "Its process ended, and the disk is full. Make room, and start it again."
+        return KILLED if self.events.exists() else UNBEGUN
+
+    @property
+    def latest_events(self) -> list[dict[str, Any]]:
+        return events_in(last_lines(self.events))
 
     @property
     def activity(self) -> Activity | None:
-        return activity_in(events_in(last_lines(self.events)))
+        return activity_in(self.latest_events)
 
     @property
     def notes(self) -> list[str]:
         """Its latest, but for the one that names its device."""
-        said = (event["message"] for event in events_in(last_lines(self.events)) if event["kind"] == "note")
+        said = (event["message"] for event in self.latest_events if event["kind"] == "note")
         return [message for message in dict.fromkeys(said) if not message.startswith("Using ")]
 
     @property
@@ -137,12 +149,7 @@ class Job:
             self.stop_file.touch()
 
     def kill(self) -> None:
-        if process := self.process:
-            with suppress(psutil.Error):
-                for each in (family := [*process.children(recursive=True), process]):
-                    with suppress(psutil.NoSuchProcess):
-                        each.kill()
-                psutil.wait_procs(family, timeout=5)
+        _kill(self.process)
         if not self.ending:
             self.end(JobEnd(state="stopped", message="It was ended at once, and saved nothing more."))
 
@@ -188,19 +195,38 @@ class Jobs:
             for earlier in self.all(spec.task, spec.subject) if replaces else ():
                 if earlier is not kept:
                     self.discard(earlier)
+            if not replaces and any(_repeats(spec, job) for job in self.all(spec.task, spec.subject)):
+                raise LatentsmithError(f"{spec.title} has been started already.")
             if sum(job.is_live for job in self.all()) >= MAX_LIVE:
                 raise LatentsmithError(f"{MAX_LIVE} jobs are waiting or running, which is the most. Wait, or stop one.")
             path = self._folder / str(max([time.time_ns() // 1000, *(int(name) + 1 for name in self._known)]))
             path.mkdir(parents=True)
-            write_atomically(path / "job.json", spec.model_dump_json(indent=2))
-            _start(job := Job(path))
+            try:
+                write_atomically(path / "job.json", spec.model_dump_json(indent=2))
+                _start(job := Job(path))
+            except BaseException:  # As on a full disk.
+                remove(path)
+                raise
             return job
 
     def discard(self, job: Job) -> None:
-        if job.is_live:
-            job.kill()
+        _kill(job.process)  # Even once it has ended, Windows cannot remove the log that its process has open.
         with explain_os_errors(f"remove {job.path}"):
             remove(job.path)
+
+
+def _repeats(spec: JobSpec, job: Job) -> bool:
+    """As when two pages ask at once. A run has only one job at a time, whatever its settings."""
+    return (spec.task == "train" or job.spec == spec) and job.is_live
+
+
+def _kill(process: psutil.Process | None) -> None:
+    if process:
+        with suppress(psutil.Error):
+            for each in (family := [*process.children(recursive=True), process]):
+                with suppress(psutil.NoSuchProcess):
+                    each.kill()
+            psutil.wait_procs(family, timeout=5)
 
 
 def _start(job: Job) -> None:
@@ -219,5 +245,9 @@ def _start(job: Job) -> None:
             env=os.environ | {"PYTHONIOENCODING": "utf-8"},
             **apart,
         )
-    (job.path / "pid").write_text(str(process.pid))
     threading.Thread(target=process.wait, daemon=True).start()
+    try:
+        (job.path / "pid").write_text(str(process.pid))
+    except OSError:  # It would run where no page or queue could see it.
+        process.kill()
+        raise

@@ -6,6 +6,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter
+
+from latentsmith.events.types import Event
+
+KINDS = {kind.kind: TypeAdapter(kind) for kind in Event.__subclasses__()}
 TAIL_BYTES = 2**14
 OVERLAP_BYTES = 256
 
@@ -48,12 +53,12 @@ def last_lines(path: Path) -> list[bytes]:
 
 
 def events_in(lines: list[bytes]) -> list[dict[str, Any]]:
-    """Without the lines that a kill cut short."""
+    """Without the lines that a kill cut short, or that are no event of this version."""
     events = []
     for line in lines:
-        with suppress(ValueError, RecursionError):
-            if isinstance(event := json.loads(line), dict) and {"kind", "time"} <= event.keys():
-                events.append(event)
+        with suppress(ValueError, KeyError, TypeError, RecursionError):
+            event = KINDS[(fields := json.loads(line))["kind"]].validate_python(fields)
+            events.append({"kind": event.kind} | vars(event))
     return events
 
 

@@ -22,21 +22,22 @@ MAX_NOTES = 40
 
 
 class RunHistory:
-    """`prompts` are those of the latest previews."""
+    """`prompts` are those of the latest previews, and `references` how many each was drawn from."""
 
     def __init__(self, run: RunFolder) -> None:
         self._run, self._lock = run, threading.Lock()
         self._metrics, self._events = Follower(run.metrics), Follower(run.events)
         self._losses = np.empty((0, 2))
         self._scored = defaultdict[str, list[tuple[int, float]]](list)
-        self._saved = -1.0
+        self._saved: list[float] | None = None
         self.scores: RunScores = RunScores(checkpoints=[], best=None, reason="")
         self.notes: list[str] = []
         self.prompts: list[str] = []
+        self.references: list[int] = []
 
     def catch_up(self) -> None:
         with self._lock:
-            (lines, is_from_start), saved = self._metrics.read(), modified(self._run.checkpoints)
+            lines, is_from_start = self._metrics.read()
             if is_from_start:
                 self._losses, self._scored = self._losses[:0], defaultdict(list)
             self._losses = np.concatenate([self._losses, np.array(LOSS.findall(lines), float).reshape(-1, 2)])
@@ -46,9 +47,13 @@ class RunHistory:
                     self._scored[name].append((row["step"], row[name]))
             lines, is_new = self._events.read()
             events = events_in(TOLD.findall(lines))
-            notes = [*([] if is_new else self.notes), *(e["message"] for e in events if e["kind"] == "note")]
+            if is_new:
+                self.notes, self.prompts, self.references = [], [], []
+            notes = [*self.notes, *(e["message"] for e in events if e["kind"] == "note")]
             self.notes = list(dict.fromkeys(reversed(notes)))[:MAX_NOTES][::-1]
-            self.prompts = next((e["prompts"] for e in reversed(events) if e["kind"] == "preview"), self.prompts)
+            for event in (e for e in events if e["kind"] == "preview"):
+                self.prompts, self.references = event["prompts"], event["references"]
+            saved = list(map(modified, [self._run.config, *self._run.checkpoints.glob("step-*")]))
             if rows or events or is_from_start or saved != self._saved:
                 self.scores, self._saved = read_scores(self._run), saved
 

@@ -16,7 +16,7 @@ from latentsmith.events.types import Event, MetricEvent
 from latentsmith.files.locks import is_locked
 from latentsmith.files.run_folder import RunFolder
 from latentsmith.redaction import without_secrets
-from latentsmith.ui.jobs import Job, JobEnd, Jobs, queue_of
+from latentsmith.ui.jobs import Job, JobEnd, Jobs, holds
 from latentsmith.ui.survey import survey
 from latentsmith.ui.tasks import TASKS
 
@@ -33,8 +33,7 @@ def holder_of(job: Job) -> Job | RunFolder | None:
     ours = {other.spec.subject for other in every if other.spec.task == "train" and other.process}
     for run in (RunFolder(path) for path in survey(spec.workspace).runs if str(path) not in ours):
         with suppress(LatentsmithError):
-            device = (run.read_config() or {}).get("device")
-            if queue_of(device, spec.default_device) == spec.queue and is_locked(run.lock):
+            if holds(run.read_config() or {}, spec.queue, spec.default_device) and is_locked(run.lock):
                 return run
     return None
 

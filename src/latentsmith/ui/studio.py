@@ -37,7 +37,9 @@ class Studio:
 
     def machine(self) -> dict[str, Any]:
         """As it is now, so it waits for the job that looks. The folder may have been on another machine before."""
-        return dict((self.jobs.latest("describe") or self.describe_machine()).wait(TORCH_SECONDS))
+        if not (job := self.jobs.latest("describe")) or job.state in ("stopped", "killed"):
+            job = self.describe_machine()
+        return dict(job.wait(TORCH_SECONDS))
 
     def default_device(self) -> str:
         return str(next(each["id"] for each in self.machine()["devices"] if each["usable"]))

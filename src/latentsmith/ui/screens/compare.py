@@ -39,16 +39,17 @@ class ComparedRun:
 
 
 class GridLine(NamedTuple):
-    """What the images of a row share. `others` spells any further settings."""
+    """What the images of a row share. `others` spells any further settings, and `repeat` tells previews apart."""
 
     prompt: str
     others: str
     seed: int | None = None
     strength: float | None = None
+    repeat: int = 0
 
 
 def with_checkpoints(studio: Studio) -> list[RunStatus]:
-    return [status for status in all_runs(studio) if status.has_checkpoints]
+    return [status for status in all_runs(studio) if status.has_checkpoints and status.recorded]
 
 
 def _compared(studio: Studio, asked: Asked) -> list[ComparedRun]:
@@ -92,7 +93,9 @@ def _grid(compared: list[ComparedRun], jobs: list[Job]) -> dict[tuple[str, str],
     rows = _drawn(compared, jobs)
     for run in compared:
         for number, paths in run.status.previews.items():
-            cells = rows.setdefault(GridLine(run.history.prompt(number), "Previews from training"), {})
+            # Several may have one prompt, as an edit's have, and differ in their references or seeds.
+            prompt, earlier = run.history.prompt(number), run.history.prompts[:number]
+            cells = rows.setdefault(GridLine(prompt, "Previews from training", repeat=earlier.count(prompt)), {})
             cells |= {(run.status.path, step): path for step, path in paths.items()}
     grid: dict[tuple[str, str], dict[GridLine, Cells]] = {line[:2]: {} for line in rows}
     for line in sorted(rows, key=lambda line: (line.seed or 0, line.strength or 0)):
@@ -117,6 +120,8 @@ def compare(studio: Studio, asked: Asked) -> Response:
         jobs=jobs,
         fields=fields_of(SampleSettings),
         folded=TRYING[3:],
+        has_lora=not all(run.status.settings.get("full") for run in compared),
+        edits=any(any(run.history.references) for run in compared),
         values=as_form(last)
         | {n: ", ".join(str(each).removesuffix(".0") for each in last[n]) for n in TRYING[1:3] if n in last},
     )

@@ -55,7 +55,7 @@ def run(studio: Studio, asked: Asked) -> Response:
         suspects=[each for each in losses["images"] if each["stands_out"]] if losses else [],
         ahead=[j for j in jobs if waiting and j.spec.queue == waiting.spec.queue and j.id < waiting.id and j.is_live],
         settings=as_form(status.settings),
-        asked_for=as_form(status.job.spec.keywords if status.job else status.settings),
+        asked_for=as_form(status.asked if "model" in status.asked or "from_run" in status.asked else status.settings),
     )
 
 
@@ -81,12 +81,11 @@ def stop(studio: Studio, asked: Asked) -> Reply:
 
 
 def resume(studio: Studio, asked: Asked) -> Reply:
-    """With `steps`, it trains further. A run that saved nothing starts again, as it was asked for."""
+    """With `steps`, it trains further. A job that saved nothing starts again, as it was asked for."""
     status = status_of(studio, asked.form.get("run", ""))
     if status.is_live:
         raise LatentsmithError(f"{status.path.name} is training, or is waiting to.")
-    given = status.job.spec.keywords if status.job and not status.has_checkpoints else {}
-    given = given | {"out": str(status.path)} | ({"steps": steps} if (steps := asked.form.get("steps")) else {})
+    given = status.asked | {"out": str(status.path)} | ({"steps": steps} if (steps := asked.form.get("steps")) else {})
     return start_training(studio, status.path, admitted(studio.workspace, given))
 
 
