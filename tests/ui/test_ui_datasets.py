@@ -143,6 +143,58 @@ def test_a_caption_that_changed_on_the_disk_is_not_overwritten(ui, browser):
         expect(caption(page, "b.png")).to_have_value("theirs again")
 
 
+def test_what_is_typed_stays_with_its_image_when_the_list_changes(ui, browser):
+    folder = write_files(ui.folder / "moving", {"b.png": PNG, "c.png": PNG})
+    with opened(ui, browser, "moving") as page:
+        caption(page, "b.png").press_sequentially("half")
+        write_files(folder, {"a.png": PNG})
+        page.evaluate("import('/static/server.js').then(({ refresh }) => refresh(true))")
+        expect(names(page)).to_have_text(["a.png", "b.png", "c.png"])
+        page.keyboard.type(" and half")
+        expect(caption(page, "b.png")).to_have_value("half and half")
+
+        (folder / "b.txt").write_text("theirs")
+        page.fill("#search", "c.png")
+        expect(names(page)).to_have_text(["b.png", "c.png"])
+        press(page, "Keep mine")
+        expect(page.locator("#undo button")).to_be_enabled()
+        expect(page.locator(".toast")).to_have_count(0)
+    assert read(folder)[0] == {"b.png": "half and half"}
+
+
+def test_a_caption_is_saved_when_the_server_is_back_and_before_a_link_is_followed(ui, browser):
+    folder, saving = write_files(ui.folder / "away", {"a.png": PNG, "b.png": PNG}), re.compile("/dataset/caption")
+    with opened(ui, browser, "away") as page:
+        page.route(saving, lambda route: route.abort(), times=1)
+        caption(page, "a.png").fill("first")
+        page.keyboard.press("Enter")
+        expect(page.locator("#undo button")).to_be_enabled()
+        page.keyboard.type("x")
+        for _ in range(2):  # One too many is no wish to undo the last caption.
+            page.keyboard.press("Control+z")
+
+        held = []
+        page.route(saving, lambda route: held.append(route))
+        page.keyboard.type("second")
+        with page.expect_request(saving):
+            page.get_by_role("link", name="Runs").click(no_wait_after=True)
+        expect(caption(page, "b.png")).to_have_value("second")
+        held[0].continue_()
+        page.wait_for_url("/runs")
+    assert read(folder)[0] == {"a.png": "first", "b.png": "second"}
+
+
+def test_a_mistake_in_the_view_leaves_its_form_to_mend_it(ui, browser):
+    write_files(ui.folder / "mistaken", {"a.png": PNG})
+    with opened(ui, browser, "mistaken") as page:
+        page.click("#view summary")
+        page.fill("#field-references", "nowhere")
+        page.keyboard.press("Tab")
+        expect(page.locator(".toast")).to_contain_text("nowhere is not one")
+        expect(page.locator("#field-references")).to_have_value("nowhere")
+        assert "nowhere" not in page.url
+
+
 def test_words_are_replaced_and_images_left_out_among_those_shown(ui, browser):
     files = {"a.txt": "A Girl, girlish", "b.txt": "a girl outside", "c.txt": "a boy outside", "shard.tar": tar({})}
     files |= {"t/metadata.csv": "file_name,text\nd.png,a girl in a table\n"}

@@ -47,6 +47,21 @@ class FolderContext:
     parents: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class ImageFiles:
+    """An image and its caption files, best first. Calling it reads them."""
+
+    name: str
+    image: File
+    sidecars: list[File]
+    kohya: Kohya | None
+    extension: str | None
+
+    def __call__(self) -> Iterator[Record]:
+        named = [(each.name, each) for each in self.sidecars]
+        yield captions.with_sidecars(self.name, self.image, named, self.kohya, self.extension)
+
+
 class FolderWalk:
     """One pass over a source, in sorted order. Whatever is slow to read is deferred, for any worker to take."""
 
@@ -95,7 +110,7 @@ class FolderWalk:
         elif self._metadata:
             yield Skipped(name, f"is not listed in {table}")
         elif sidecars := self._captions_apart(name):
-            yield Deferred(partial(_image, name, file, sidecars, kohya, self._extension), name=name)
+            yield Deferred(ImageFiles(name, file, sidecars, kohya, self._extension))
         elif table and not kohya:
             yield Skipped(name, f"is not listed in {table}, and has no caption file")
         else:
@@ -124,7 +139,7 @@ class FolderWalk:
         elif names.has_suffix(name, names.IMAGES):  # On a server that lists no folders.
             endings = (self._extension,) if self._extension else names.CAPTIONS
             beside = (file.parent / (names.stem(file.name) + ending) for ending in endings)
-            yield Deferred(partial(_image, name, file, list(filter(File.is_file, beside)), None, self._extension))
+            yield Deferred(ImageFiles(name, file, list(filter(File.is_file, beside)), None, self._extension))
         else:
             yield Skipped(name, names.why_not_read(name, "is not an image, a caption, a table or a tar"))
 
@@ -281,7 +296,7 @@ class FolderWalk:
                 if self._named_as_control(file) == ("",):
                     yield Remark(shown, "Trained on with their caption files, though a table gives them as references")
                 beside = [place.folder / each for each in found]
-                yield Deferred(partial(_image, shown, file, beside, place.kohya, self._extension), name=shown)
+                yield Deferred(ImageFiles(shown, file, beside, place.kohya, self._extension))
         for name in sorted(sidecars.passed_over):
             if self._selection.includes((place.folder / name).path):
                 yield Remark(place.prefix + name, f"Not read, since caption_extension is {self._extension}")
@@ -307,10 +322,6 @@ def _tables_among(files: list[str]) -> set[str]:
     taken = {names.stem(name) for name in named if names.has_suffix(name, names.IMAGES)}
     documents = {name for name in named if names.has_suffix(name, (".json",)) and names.stem(name) not in taken}
     return documents | {name for name in files if names.has_suffix(name, names.TABLES)}
-
-
-def _image(name: str, file: File, sidecars: list[File], kohya: Kohya | None, extension: str | None) -> Iterator[Record]:
-    yield captions.with_sidecars(name, file, [(each.name, each) for each in sidecars], kohya, extension)
 
 
 def _held_images(file: File, name: str, preprocessing: Preprocessing, repeats: int) -> Iterator[Record]:

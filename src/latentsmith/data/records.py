@@ -107,7 +107,7 @@ class Deferred:
 
     read: Callable[[], Iterator[Record]]
     is_large: bool = False
-    name: str = ""  # Of the archive, or of an image in a folder.
+    name: str = ""  # An archive's.
 
 
 Item = Record | Deferred

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from latentsmith.captioning.plan import MAX_NAME_BYTES, CaptionFolder
 from latentsmith.data import captions, left_out
-from latentsmith.data.files import File, fold
-from latentsmith.data.records import Sample
+from latentsmith.data.files import fold
+from latentsmith.data.records import Skipped
 from latentsmith.errors import LatentsmithError, some
 from latentsmith.files.text import well_formed
 from latentsmith.ui.edits import Change, EditHistory, bytes_in
 from latentsmith.ui.listing import ListedImage, Listing
-from latentsmith.ui.pages import counted
+from latentsmith.ui.pages import counted, without_tokens
 from latentsmith.ui.workspace import Workspace
 
 
@@ -36,14 +36,14 @@ class Curation:
 
     def write_caption(self, listed: ListedImage, was: str, text: str) -> str:
         """`was` is the caption that the user saw. Gives the caption as it is now read."""
-        before = bytes_in(path := self._caption_file(listed))
-        listed.read_from(path)
+        path, before = self._caption_file(listed)
         if (now := listed.caption()) == captions.tidy(text):
             return now
         change = Change(path, before, _encoded(listed.name, text))
-        if now != captions.tidy(was) or self._history.apply(f"the caption of {listed.name}", [change]):
+        is_seen = captions.tidy(without_tokens(now)) == captions.tidy(was)
+        if not is_seen or self._history.apply(f"the caption of {listed.name}", [change]):
             raise ChangedMeanwhileError(listed.name, listed.caption())
-        listed.read_from(path)
+        listed.read_again()
         return listed.caption()
 
     def replace(self, images: Iterable[ListedImage], find: re.Pattern[str], new: str) -> str:
@@ -51,16 +51,14 @@ class Curation:
         changes, refused = {}, []
         for listed in (each for each in images if find.search(each.caption())):
             try:
-                before = bytes_in(path := self._caption_file(listed))
-                listed.read_from(path)
-                if isinstance(record := listed.record(), Sample):
-                    text = find.sub(lambda _: new, record.caption)
+                path, before = self._caption_file(listed)
+                if (text := find.sub(lambda _: new, now := listed.caption())) != now:
                     changes[listed.name] = Change(path, before, _encoded(listed.name, text))
             except LatentsmithError:
                 refused.append(listed.name)
         left = self._history.apply(f"replacing in {counted(len(changes), 'caption')}", list(changes.values()))
-        for name, change in changes.items():
-            self._listing.images[name].read_from(change.path)
+        for name in changes:
+            self._listing.images[name].read_again()
         said = f"Replaced in {counted(len(changes) - len(left), 'caption')}."
         said += f" Not where the caption is in a table or cannot be written: {some(refused, 3)}." * bool(refused)
         return said + f" Changed on the disk meanwhile, and left so: {some(left, 3)}." * bool(left)
@@ -82,19 +80,24 @@ class Curation:
             raise LatentsmithError(f"{left_out.LIST} was changed on the disk meanwhile. Try again.")
         return f"{'Left out' if is_out else 'Put back'} {which}."
 
-    def _caption_file(self, listed: ListedImage) -> Path:
-        """The one that training reads first, whether or not it is there yet."""
-        if not (listed.is_editable and (image := listed.image)):
+    def _caption_file(self, listed: ListedImage) -> tuple[Path, bytes | None]:
+        """The one that training reads first for this image alone, and what it holds. It need not be there yet."""
+        if not listed.files:
             raise LatentsmithError(f"The caption of {listed.name} is in a table. Edit it there.")
-        endings = [own] if (own := self._listing.preprocessing.caption_extension) else [".txt", ".caption"]
-        folder = image.parent
-        files = [folder / self._folder(folder, ending).caption_name(image.name) for ending in endings]
-        path = Path(next(filter(File.is_file, files), files[0]).path)
+        image, extension = listed.files.image, listed.files.extension
+        endings = [extension] if extension else [".txt", ".caption"]
+        own = [self._folder(image.parent, ending).caption_name(image.name) for ending in endings]
+        listed.read_again(*(image.parent / name for name in own))
+        # It may be in another folder, as `captions/a.txt` is for `images/a.jpg`.
+        file = next((each for each in listed.sidecars[:1] if each.name in own), image.parent / own[0])
+        path = Path(file.path)
         if len(os.fsencode(path.name)) > MAX_NAME_BYTES or path.suffix.lower() == ".json":
             raise LatentsmithError(f"No caption is written as {path.name}, which is too long a name, or is JSON.")
         if path.is_symlink() or (path.exists() and not (path.is_file() and os.access(path, os.W_OK))):
             raise LatentsmithError(f"{path} is read-only, a link or a folder, so it is left as it is.")
-        return path
+        if isinstance(listed.item, Skipped):
+            raise LatentsmithError(f"Nothing is saved for {listed.name}, since {listed.item.reason}.")
+        return path, bytes_in(path)
 
 
 def _encoded(name: str, text: str) -> bytes:

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,22 +39,37 @@ class EditHistory:
     def _latest(self) -> Path | None:
         return self._folder / f"{numbers[-1]}.json" if (numbers := self._numbers()) else None
 
+    def _next(self) -> Path:
+        return self._folder / f"{max(self._numbers(), default=0) + 1}.json"
+
     def last(self) -> str | None:
         """What `undo` would undo."""
-        return str(json.loads(path.read_bytes())["what"]) if (path := self._latest()) else None
+        with suppress(FileNotFoundError):  # It is being undone.
+            return str(json.loads(path.read_bytes())["what"]) if (path := self._latest()) else None
+        return None
 
     def record(self, what: str, changes: Sequence[Change]) -> None:
-        rows = [[self._workspace.shown(path), *(_text(data) for data in both)] for path, *both in changes]
         with writing(self._folder, wait=True):
-            if rows:
-                path = self._folder / f"{max(self._numbers(), default=0) + 1}.json"
-                write_atomically(path, json.dumps({"format": 1, "what": what, "changes": rows}))
+            self._keep(self._next(), what, changes)
+
+    def _keep(self, record: Path, what: str, changes: Sequence[Change]) -> None:
+        if rows := [[self._workspace.shown(path), *(_text(data) for data in both)] for path, *both in changes]:
+            write_atomically(record, json.dumps({"format": 1, "what": what, "changes": rows}))
+        else:
+            remove(record)
 
     def apply(self, what: str, changes: Sequence[Change]) -> list[str]:
-        """Gives the names of the files that have changed meanwhile, and are left so. The record is made first."""
+        """Gives the names of the files that have changed meanwhile, and are left so.
+
+        The record is made first, and then loses what was not written.
+        """
         with writing(self._folder, wait=True):
-            self.record(what, changes := [each for each in changes if each.before != each.after])
-            return self._write(changes)
+            self._keep(record := self._next(), what, changes := [each for each in changes if each.before != each.after])
+            try:
+                return self._write(changes)
+            finally:
+                if len(done := [each for each in changes if bytes_in(each.path) == each.after]) < len(changes):
+                    self._keep(record, what, done)
 
     def undo(self) -> tuple[str, list[str]]:
         """What was undone, and the files that have changed since, and are left so."""

@@ -3,13 +3,13 @@
 import os
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
 from latentsmith.data import captions, names
 from latentsmith.data.dataset import Dataset, Labeller
 from latentsmith.data.files import File, fold
+from latentsmith.data.folders import ImageFiles
 from latentsmith.data.records import Deferred, Item, Record, Remark, Sample, Skipped, Uncaptioned
 from latentsmith.data.settings import Preprocessing
 from latentsmith.errors import LatentsmithError
@@ -21,18 +21,23 @@ from latentsmith.ui.workspace import Workspace
 
 @dataclass
 class ListedImage:
-    """A sample, or a file that is skipped. `image` is None if there is none to show."""
+    """A sample, or a file that is skipped. `image` is None if there is none to show, and `files` for a table's row."""
 
     name: str
     item: Item
     image: File | None
+    files: ImageFiles | None
 
     @property
-    def is_editable(self) -> bool:
-        return self.image is not None and isinstance(self.item, Deferred | Uncaptioned)
+    def sidecars(self) -> list[File]:
+        """Those of its caption files that are there now, best first."""
+        known = self.files.sidecars if self.files else []
+        return [each for each in known if os.path.lexists(each.path) and not each.is_folder()]
 
     def record(self) -> Record:
         """With the caption that is on the disk now."""
+        if self.files and self.files.sidecars:
+            return next(replace(self.files, sidecars=self.sidecars)())
         return next(self.item.read()) if isinstance(self.item, Deferred) else self.item
 
     def caption(self) -> str:
@@ -43,12 +48,15 @@ class ListedImage:
         """Its name and its caption, as they were first searched or last edited here."""
         return fold(f"{self.name}\n{self.caption()}")
 
-    def read_from(self, path: Path) -> None:
-        """Take the caption from that file, which may be newer than the listing."""
+    def read_again(self, *also: File) -> None:
+        """`also` has caption files of its own, which may be newer than the listing."""
+        assert self.files
+        endings = names.caption_suffixes(self.files.extension)
+        known = dict.fromkeys([*also, *self.files.sidecars])
+        ranked = [each for ending in endings for each in known if names.has_suffix(each.name, (ending,))]
+        self.files = replace(self.files, sidecars=list(dict.fromkeys(ranked)))
+        self.item = self.record()
         vars(self).pop("searched", None)
-        if (image := self.image) and path.exists():
-            beside = [(path.name, File(image.filesystem, path.as_posix()))]
-            self.item = Deferred(lambda: iter([captions.with_sidecars(self.name, image, beside, None, None)]))
 
 
 class Listing:
@@ -67,6 +75,7 @@ class Listing:
         self.stamp = xxh3_64_hexdigest(repr(times).encode())
         self.images: dict[str, ListedImage] = {}
         self.archives: list[str] = []
+        self.repeated: set[tuple[str, str]] = set()  # Names and reasons of rows that are skipped for an earlier one.
         self._labeller: Labeller | None = None
         root = File(*open_filesystem(self.folder))
         for unit in Dataset(self.path, preprocessing).units():
@@ -79,11 +88,13 @@ class Listing:
                 )
 
     def _add(self, workspace: Workspace, root: File, item: Item) -> None:
-        image, name = None, well_formed(item.name)
-        if isinstance(item, Deferred) and item.is_large:
-            self.archives.append(name)
-            return
-        if isinstance(item, Sample | Uncaptioned):
+        image, files, name = None, None, well_formed(item.name)
+        if isinstance(item, Deferred):
+            if not isinstance(item.read, ImageFiles):
+                self.archives.append(name)
+                return
+            image, files, name = item.read.image, item.read, well_formed(item.read.name)
+        elif isinstance(item, Sample | Uncaptioned):
             blobs = [item.blob, *(each.blob for each in item.references)]
             for file in (each for each in blobs if isinstance(each, File)):  # A table may name any file.
                 if (
@@ -93,10 +104,16 @@ class Listing:
                 ):
                     workspace.admit(file.path)
             image = item.blob if isinstance(item.blob, File) else None
-        elif isinstance(item, Deferred) or (names.has_suffix(name, names.IMAGES) and (root / item.name).is_file()):
+            # A caption file may not be read for a table's blank row, or may cost the row its references.
+            if image and isinstance(item, Uncaptioned) and item.reason.endswith(captions.OR_TRIGGER):
+                kohya = None if item.fallback is None else (item.repeats, item.fallback)
+                files = ImageFiles(name, image, [], kohya, self.preprocessing.caption_extension)
+        elif names.has_suffix(name, names.IMAGES) and (root / item.name).is_file():
             image = root / item.name
-        if not isinstance(item, Remark):
-            self.images.setdefault(name, ListedImage(name, item, image))
+        if isinstance(item, Skipped) and name in self.images:
+            self.repeated.add((name, well_formed(item.reason)))
+        elif not isinstance(item, Remark):
+            self.images.setdefault(name, ListedImage(name, item, image, files))
 
     def named(self, name: str) -> ListedImage:
         if name not in self.images:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from latentsmith.data import names
+from latentsmith.data import layouts, names
 from latentsmith.files.memo import local_stamp
 from latentsmith.files.run_folder import RUN_MARKER
 from latentsmith.ui.workspace import Workspace
@@ -43,7 +43,7 @@ class Survey:
 
 
 def survey(workspace: Workspace) -> Survey:
-    """A dataset is the topmost folder that has images, or kohya's `10_name` folders. One that was given hides none."""
+    """A dataset is the topmost folder with images, their table or their folders. One that was given hides none."""
     found, roots = Survey(), dict.fromkeys([workspace.folder, *workspace.allowed])
     waiting: list[tuple[Path, int, FoundDataset | None]] = [(root, 0, None) for root in roots]
     seen = {*roots, workspace.models_dir, workspace.store}
@@ -55,7 +55,7 @@ def survey(workspace: Workspace) -> Survey:
         found.runs += [folder] * contents.is_run
         if contents.is_run or (contents.is_software and depth):
             continue
-        if not owner and (contents.images or contents.archives or any(map(names.kohya_folder, contents.folders))):
+        if not owner and (contents.images or contents.archives or _is_laid_out(contents.folders)):
             found.datasets.append(owner := FoundDataset(folder))
         if owner:
             owner.images += contents.images
@@ -70,6 +70,18 @@ def survey(workspace: Workspace) -> Survey:
 
 def folders_in(folder: Path) -> list[Path]:
     return [folder / name for name in _contents(folder).folders]
+
+
+def _is_laid_out(folders: tuple[str, ...]) -> bool:
+    """As `10_name`, or as `images` beside `captions`."""
+    kinds = (layouts.SUBJECT_FOLDER, layouts.CAPTION_FOLDER)
+    is_apart = all(any(kind.fullmatch(name.lower()) for name in folders) for kind in kinds)
+    return is_apart or any(map(names.kohya_folder, folders))
+
+
+def _is_archive(name: str) -> bool:
+    is_table = names.is_metadata(name) and names.has_suffix(name, names.TABLES)
+    return is_table or names.has_suffix(name, (".tar", ".parquet"))
 
 
 def _inner(workspace: Workspace, folder: Path, contents: _Contents) -> Iterator[tuple[str, Path]]:
@@ -98,7 +110,7 @@ def _list(folder: Path, stamp: str | None) -> _Contents:
         folders=tuple(name for name in usable if kinds[name] and name not in ("node_modules", "__pycache__")),
         covers=tuple(images[:COVERS]),
         images=len(images),
-        archives=sum(names.has_suffix(name, (".tar", ".parquet")) for name in usable),
+        archives=sum(map(_is_archive, usable)),
         is_run=RUN_MARKER in kinds or {"config.toml", "metrics.jsonl", "manifest.parquet"} <= kinds.keys(),
         is_software=not SOFTWARE.isdisjoint(kinds),
     )

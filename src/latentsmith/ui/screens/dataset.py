@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from starlette.responses import HTMLResponse, Response
-from xxhash import xxh3_64_hexdigest
 
 from latentsmith.captioning.settings import CaptionSettings
 from latentsmith.data import layouts
@@ -66,9 +65,10 @@ class OpenDataset:
     @property
     def chosen(self) -> list[ListedImage]:
         key, words = self._query.get("show", ""), self._query.get("search", "").strip()
-        if (asked := (key, words, self.view.check.id if self.view.check else "")) not in self._visit.chosen:
-            self._visit.chosen = {asked: self.view.chosen(key, words)}
-        return self._visit.chosen[asked]
+        asked = (key, words, self.view.check.id if self.view.check else "")
+        if (chosen := self._visit.chosen.get(asked)) is None:
+            self._visit.chosen = {asked: (chosen := self.view.chosen(key, words))}
+        return chosen
 
 
 def dataset(studio: Studio, asked: Asked) -> Response:
@@ -88,7 +88,7 @@ def dataset(studio: Studio, asked: Asked) -> Response:
         filters=opened.view.filters,
         count=len(chosen),
         block=BLOCK,
-        grid=xxh3_64_hexdigest("\0".join(each.name for each in chosen).encode()),
+        are_out=all(map(opened.view.is_out, chosen)),
         has_pairs=any(role == "reference" for card in first for role, _ in card.controls),
         check=check,
         summary=opened.view.check.result if opened.view.check else None,
@@ -109,7 +109,7 @@ def _likely_references(workspace: Workspace, path: Path) -> Path | None:
 def cards(studio: Studio, asked: Asked) -> Response:
     opened, start = OpenDataset(studio, asked), whole_number(asked.query, "start")
     shown = [opened.view.card(each) for each in opened.chosen[start : start + BLOCK]]
-    return HTMLResponse(render("cards.html", cards=shown, start=start, crops=opened.view.crops))
+    return HTMLResponse(render("cards.html", cards=shown, crops=opened.view.crops))
 
 
 def check(studio: Studio, asked: Asked) -> Reply:
@@ -128,9 +128,10 @@ def write_caption(studio: Studio, asked: Asked) -> Reply:
 
 def replace(studio: Studio, asked: Asked) -> Reply:
     opened, form = OpenDataset(studio, asked), asked.form
-    if not (find := re.escape(form.get("find", ""))):
+    if not (find := form.get("find", "")):
         raise LatentsmithError("Say what to find.")
-    pattern = re.compile(rf"(?<!\w){find}(?!\w)" if "words" in form else find, 0 if "case" in form else re.IGNORECASE)
+    start, end = (r"\b" if "words" in form and re.match(r"\w", edge) else "" for edge in (find[0], find[-1]))
+    pattern = re.compile(start + re.escape(find) + end, 0 if "case" in form else re.IGNORECASE)
     return {"message": opened.curation.replace(opened.chosen, pattern, form.get("new", ""))}
 
 

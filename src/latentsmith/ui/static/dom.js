@@ -32,6 +32,16 @@ export function make(tag, className, ...children) {
 /** @param {Node | null} node */
 const idOf = (node) => (node instanceof Element && node.getAttribute("id")) || "";
 
+/** @param {HTMLTextAreaElement} text */
+export const isUnsaved = (text) => text.value !== text.defaultValue;
+
+/** Whether it has a caption with the focus, or one that is not saved. Such a node is never removed. @param {Node} node */
+export function isInUse(node) {
+  const texts = node instanceof Element ? [node, ...every("textarea", node)] : [];
+  const captions = /** @type {HTMLTextAreaElement[]} */ (texts.filter((each) => each.matches(".card textarea")));
+  return captions.some((text) => text === document.activeElement || isUnsaved(text));
+}
+
 /**
  * Makes `old` as `fresh` is, and keeps the focus, the scrolling and what is being typed. Elements with an id are matched
  * by it. One with `data-keep` is left as it is, and one with `data-local` was added here, and stays.
@@ -44,7 +54,7 @@ export function morph(old, fresh) {
     return;
   }
   if (old.hasAttribute("data-keep")) return;
-  if (old instanceof HTMLTextAreaElement && old.value !== old.defaultValue) return;
+  if (old instanceof HTMLTextAreaElement && isUnsaved(old)) return;
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
     if (USERS_OWN.includes(name) || value === old.getAttribute(name)) continue;
@@ -57,20 +67,22 @@ export function morph(old, fresh) {
 
 /** @param {Element} old @param {Element} fresh */
 export function morphChildren(old, fresh) {
-  const wanted = new Set([...fresh.children].map(idOf));
-  let left = [...old.childNodes].filter((node) => !(node instanceof Element && node.hasAttribute("data-local")));
-  for (const gone of left.filter((node) => idOf(node) && !wanted.has(idOf(node)))) gone.remove();
-  left = left.filter((node) => node.parentNode);
+  const wanted = new Set(["", ...[...fresh.children].map(idOf)]);
+  const own = [...old.childNodes].filter((node) => !(node instanceof Element && node.hasAttribute("data-local")));
+  const left = own.filter((node) => wanted.has(idOf(node)));
+  for (const node of own) if (!(wanted.has(idOf(node)) || isInUse(node))) node.remove();
   for (const node of [...fresh.childNodes]) {
     const place = idOf(node) ? left.findIndex((each) => idOf(each) === idOf(node)) : idOf(left[0]) ? -1 : 0;
     if (left[place]?.nodeName === node.nodeName) {
-      for (const passed of left.splice(0, place)) passed.remove();
-      morph(/** @type {Node} */ (left.shift()), node);
+      const [match] = left.splice(place, 1);
+      if (left.slice(0, place).some(isInUse)) old.insertBefore(match, left[0]);
+      else for (const passed of left.splice(0, place)) passed.remove();
+      morph(match, node);
     } else {
       old.insertBefore(node, left[0] ?? null);
     }
   }
-  for (const node of left) node.remove();
+  for (const node of left) if (!isInUse(node)) node.remove();
 }
 
 /** An error stays until it is closed. @param {string} text @param {"" | "bad" | "lasting"} [kind] */

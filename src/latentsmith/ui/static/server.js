@@ -1,6 +1,6 @@
 /** Asking the server: for an action, and for the page again, which is how it stays up to date. */
 
-import { morphChildren, one } from "./dom.js";
+import { morphChildren, one, toast } from "./dom.js";
 
 /** @typedef {{ error?: string, message?: string, go?: string, anew?: boolean } & Record<string, any>} Reply */
 
@@ -8,6 +8,7 @@ const RETRY_SECONDS = 2;
 const { dataset: page } = document.body;
 let timer = 0;
 let latest = 0;
+let shownQuery = location.search;
 
 /** @param {string} address @param {RequestInit} [options] */
 const ask = (address, options) => fetch(address, { ...options, headers: { "X-Visit": page.visit ?? "" } });
@@ -21,6 +22,7 @@ export async function send(address, options) {
     if (response.status === 401) return { error: "The token has changed. Open the link that the server printed." };
     return { error: response.status === 500 ? "That failed. The server's terminal says why." : await response.text() };
   } catch {
+    schedule(RETRY_SECONDS);
     return { error: "The server is not answering. Start latentsmith ui again, and repeat this." };
   }
 }
@@ -35,7 +37,7 @@ export async function fetchPage(address) {
   return { response, body: new DOMParser().parseFromString(await response.text(), "text/html") };
 }
 
-/** With `anew`, the server lists the files again. @param {boolean} [anew] */
+/** With `anew`, the server lists the files again. @param {boolean} [anew] @returns {Promise<void>} */
 export async function refresh(anew = false) {
   const own = ++latest;
   clearTimeout(timer);
@@ -46,6 +48,13 @@ export async function refresh(anew = false) {
   const main = answer && one("#main", answer.body);
   one("#offline").hidden = Boolean(main);
   if (!main) return schedule(RETRY_SECONDS);
+  if (!answer.response.ok && location.search !== shownQuery) {
+    // The page stays, with the form that has the mistake in it.
+    toast(one(".refusal", main).textContent, "bad");
+    history.replaceState(null, "", location.pathname + shownQuery);
+    return refresh();
+  }
+  shownQuery = location.search;
   document.title = answer.body.title;
   Object.assign(page, answer.body.body.dataset);
   morphChildren(one("#nav"), one("#nav", answer.body));
@@ -66,6 +75,7 @@ export function shown() {
 
 /** A page that nobody can see asks for nothing. @param {number} seconds */
 function schedule(seconds) {
+  clearTimeout(timer);
   if (seconds) timer = setTimeout(() => document.hidden || refresh(), 1000 * seconds);
 }
 

@@ -56,6 +56,7 @@ async function upload({ dataset }, given) {
   /** @type {Map<string, string>} An image whose name was taken gets another, and its caption must follow. */
   const renamed = new Map();
   const refused = [];
+  let numbered = 0;
   files.sort((a, b) => Number(CAPTION.test(a.name)) - Number(CAPTION.test(b.name)));
   for (const [place, { name: whole, file }] of files.entries()) {
     progress.words.textContent = `Copying ${place + 1} of ${files.length}…`;
@@ -64,12 +65,15 @@ async function upload({ dataset }, given) {
     const isLarge = file.size > Number(dataset.most);
     const reply = isLarge ? { error: `${own} is too large.` } : await put("/datasets/file", folder, name, file);
     if (reply.error) refused.push(reply.error);
-    else if (reply.name !== name) renamed.set(name, reply.name).set(stem(name), stem(reply.name));
+    else if (reply.name !== name) {
+      renamed.set(name, reply.name).set(stem(name), stem(reply.name));
+      numbered += 1;
+    }
   }
   removeEventListener("beforeunload", hold);
   progress.box.remove();
   const more = refused.length > NAMED ? `\nAnd ${refused.length - NAMED} more.` : "";
-  const others = renamed.size ? ` ${renamed.size / 2} had the name of another image, and got a number.` : "";
+  const others = numbered ? ` ${numbered} had the name of another image, and got a number.` : "";
   const said = [
     `Copied ${files.length - refused.length} of ${files.length} files.${others}`,
     ...refused.slice(0, NAMED),
@@ -109,9 +113,13 @@ for (const kind of /** @type {const} */ (["dragover", "dragleave", "drop"])) {
     /** @type {Upload[]} */
     const found = [];
     const items = [...event.dataTransfer.items].map((item) => item.webkitGetAsEntry() ?? item.getAsFile());
-    for (const item of items) {
-      if (item instanceof File) found.push({ name: item.name, file: item });
-      else if (item) await gather(item, found);
+    try {
+      for (const item of items) {
+        if (item instanceof File) found.push({ name: item.name, file: item });
+        else if (item) await gather(item, found);
+      }
+    } catch {
+      return void toast("The browser cannot read all of that, so nothing was copied. Copy it there yourself.", "bad");
     }
     upload(place, found);
   });
