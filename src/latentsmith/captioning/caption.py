@@ -34,6 +34,11 @@ Decoded = tuple[CaptionTask, Image.Image]
 @command(CaptionSettings, "source")
 def caption(settings: CaptionSettings) -> dict[str, Any]:
     """Write a caption beside each image that lacks one. The result has the new `captions`, by their images' names."""
+    return write_captions(settings, {})
+
+
+def write_captions(settings: CaptionSettings, written: dict[Path, bytes]) -> dict[str, Any]:
+    """The files that it made are added to `written`, even if it is stopped or fails."""
     prompt = caption_prompt(settings)
     with stage("Looking for images"):
         plan = plan_captions(settings)
@@ -41,6 +46,7 @@ def caption(settings: CaptionSettings) -> dict[str, Any]:
     try:
         job.run()
     finally:
+        written |= {t.target: f"{job.captions[t.name]}\n".encode() for t in plan.tasks if t.name in job.captions}
         devices.release_memory()
     if not (job.captions or plan.kept):
         raise plan.dataset.nothing_usable(plan.skipped)
