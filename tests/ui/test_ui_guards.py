@@ -2,7 +2,10 @@
 
 import io
 import os
+import signal
+import socket
 import stat
+from pathlib import PureWindowsPath
 
 import pytest
 from PIL import Image
@@ -10,7 +13,9 @@ from support.datasets import encode, make_image, write_files, write_photos
 from support.servers import wait_until
 from support.ui import Interface
 
+from latentsmith.errors import LatentsmithError
 from latentsmith.ui.server import SCREENS
+from latentsmith.ui.workspace import Workspace
 
 pytestmark = pytest.mark.slow
 HUB_TOKEN, SECRET = "a_token_of_no_usual_form", "the words of a private file"
@@ -83,6 +88,24 @@ def test_nothing_outside_its_folders_is_shown(ui):
     assert "photo number 3" in ui.get("/dataset/cards", path=private.parent / "also").text
 
 
+def test_a_windows_share_is_refused_before_it_is_looked_at(monkeypatch):
+    with monkeypatch.context() as patched, pytest.raises(LatentsmithError, match=OUTSIDE):
+        patched.setattr(os.path, "exists", None)
+        Workspace(PureWindowsPath("C:/work")).admit("//elsewhere.example/share/a.png")
+
+
+def test_only_weights_are_taken_through_the_links_of_comfyuis_folder(tmp_path):
+    write_files(
+        tmp_path, dict.fromkeys(["disk/models/a.gguf", "disk/models/a.csv", "disk/b.gguf", "comfy/main.py"], "")
+    )
+    (tmp_path / "comfy/models").symlink_to(tmp_path / "disk/models")
+    workspace = Workspace(tmp_path / "work", models_dir=tmp_path / "comfy")
+    workspace.admit_setting(f"{tmp_path}/comfy/models/a.gguf")
+    for name in ("comfy/models/a.csv", "comfy/models/../b.gguf", "comfy/models/new.gguf", "disk/models/a.gguf"):
+        with pytest.raises(LatentsmithError, match=OUTSIDE):
+            workspace.admit_setting(f"{tmp_path}/{name}")
+
+
 def test_a_link_or_a_table_does_not_lead_out_of_a_dataset(ui):
     private = ui.folder.parent / "private"
     linked = write_files(ui.folder / "linked", {"a.png": PNG})
@@ -141,11 +164,12 @@ def test_a_job_file_reads_no_variable_and_no_file_outside(ui):
 
 
 def test_a_hub_token_reaches_no_page(ui):
-    usual = "hf_" + "Ab1" * 12
-    write_files(ui.folder / "careless", {"a.png": PNG, "a.txt": f"{HUB_TOKEN} and {usual}"})
-    assert "REDACTED and REDACTED" in ui.get("/dataset/cards", path="careless").text
+    usual, photo = "hf_" + "Ab1" * 12, "hf_20260115_093012_3f2a9c1e-77aa-4b1c-9d0e.png"
+    write_files(ui.folder / "careless", {"a.png": PNG, "a.txt": f"{HUB_TOKEN} and\n{usual}", photo: PNG})
+    cards = ui.get("/dataset/cards", path="careless").text
+    assert "REDACTED and\nREDACTED" in cards and photo in cards
     conflict = ui.post("/dataset/caption?path=careless", name="a.png", was="", text="mine")
-    assert conflict["caption"] == "REDACTED and REDACTED"
+    assert conflict["caption"] == "REDACTED and\nREDACTED"
 
 
 @pytest.mark.parametrize(
@@ -161,6 +185,7 @@ def test_a_hub_token_reaches_no_page(ui):
         ("photos", "page.html", "not an image or a caption"),
         ("photos", "all.zip", "unpack it"),
         (".latentsmith/jobs/1", "job.json", "latentsmith's own"),
+        (".LatentSmith/jobs/1", "job.json", "latentsmith's own"),
         ("photos", "0.txt", "there already"),
     ],
 )
@@ -177,6 +202,8 @@ def test_an_upload_replaces_nothing_and_is_limited(ui):
     names = [ui.put("taken", "image.png", data)["name"] for data in (PNG, other, PNG, other)]
     assert names == ["image.png", "image-2.png"] * 2
     assert "over 200 MB" in ui.put("taken", "large.png", None, content_length=str(200 * 10**6 + 1))["error"]
+    assert ui.put("taken", "image.png", iter([PNG[:9], PNG[9:]])) == {"name": "image.png"}  # In chunks.
+    assert "over 200 MB" in ui.put("taken", "large.png", iter([bytes(10**6)] * 200 + [b"0"]))["error"]
     assert ui.ask("POST", "/datasets/name", content_length=str(10**7)).status == 413
     assert sorted(os.listdir(ui.folder / "taken")) == ["image-2.png", "image.png"]
     assert (ui.folder / "taken/image.png").read_bytes() == PNG
@@ -195,8 +222,21 @@ def test_the_token_outlasts_the_server_unless_a_new_one_is_asked_for(ui):
         assert (ui.token == token, ui.ask("GET", "/runs", cookie=cookie).status == 200) == (is_same, is_same)
 
 
+def test_ctrl_c_ends_it_quietly_during_an_upload(ui):
+    head = f"Host: {ui.url[7:]}\r\nOrigin: {ui.url}\r\nCookie: {ui.cookie}\r\nContent-Length: 99"
+    with socket.create_connection(("127.0.0.2", ui.port)) as slow:
+        slow.sendall(f"PUT /datasets/file?folder=slow&name=a.png HTTP/1.1\r\n{head}\r\n\r\nabc".encode())
+        wait_until(lambda: any(ui.folder.glob("slow/*")), "the upload to begin")
+        ui.process.send_signal(signal.SIGINT)
+        code = ui.process.wait()
+    ui.start()
+    assert code == 0 and "ERROR" not in ui.log.read_text() and not any(ui.folder.glob("slow/*"))
+
+
 def test_a_wrong_folder_or_a_taken_port_is_named(ui, cli, monkeypatch):
     monkeypatch.chdir(ui.folder)
     assert "which is not a folder" in cli("ui", "absent").err
     taken = cli("ui", "--host", "127.0.0.2", "--port", ui.port)
     assert taken.code == 2 and f"Cannot listen on 127.0.0.2:{ui.port}" in taken.err
+    monkeypatch.setattr(os, "access", lambda *_: False)
+    assert "give this to --allow" in cli("ui", "--host", "127.0.0.2", "--port", ui.port).err

@@ -19,7 +19,7 @@ from latentsmith.files.text import well_formed
 from latentsmith.redaction import REDACTED
 from latentsmith.ui.logs import modified
 
-HUB_TOKEN = r"\bhf_(?:oauth_)?[A-Za-z0-9._-]{30,}"
+HUB_TOKEN = r"hf_(?:(?:oauth|jwt)_[A-Za-z0-9._-]{30,}|[A-Za-z0-9]{30,})"  # Not hf_20260131_cat.png.
 
 
 def link(path: str, /, **query: Any) -> str:

@@ -1,6 +1,7 @@
 """Starting the server: its folders, its socket and its links."""
 
 import ipaddress
+import logging
 import mimetypes
 import os
 import socket
@@ -54,10 +55,13 @@ def serve(settings: UiSettings, announce: Callable[[list[str]], None]) -> None:
             h11_max_incomplete_event_size=MAX_ADDRESS_BYTES,
             timeout_graceful_shutdown=2,
         )
+        server = uvicorn.Server(config)
+        # A download that Ctrl-C cuts short would be logged as a fault.
+        logging.getLogger("uvicorn.error").addFilter(lambda _: not server.should_exit)
         if is_open:
             note("Other machines can connect, and nothing is encrypted. Over the internet, use SSH or an HTTPS proxy.")
         announce([f"http://{each}:{port}/?token={token}" for each in _addresses(address)])
-        uvicorn.Server(config).run([listener])
+        server.run([listener])
 
 
 def _listen(host: str, ports: list[int]) -> socket.socket:

@@ -57,23 +57,23 @@ def _place(workspace: Workspace, folder: str, name: str) -> Path:
     parts = name.split("/")
     if len(parts) > MAX_DEPTH or any(re.search(UNFIT, p) or len(p.encode()) > MAX_NAME_BYTES - 8 for p in parts):
         raise LatentsmithError(f"{name} is not a name that every system can hold. Rename it.")
-    parent = workspace.admit(str(workspace.admit(folder).joinpath(*parts[:-1])))
-    if parent.is_relative_to(workspace.state):
-        raise LatentsmithError(f"{workspace.state} is latentsmith's own. Choose another folder.")
+    workspace.refuse_own(parent := workspace.admit(str(workspace.admit(folder).joinpath(*parts[:-1]))))
     return parent / parts[-1]
 
 
 async def _receive(request: Request, target: Path, may_rename: bool) -> Path:
-    """The server holds a body to the length that it declares."""
-    size = whole_number(request.headers, "content-length")
-    if size > MAX_BYTES or "transfer-encoding" in request.headers:
-        raise LatentsmithError(f"{target.name} is over {MAX_BYTES // 10**6} MB, or of no stated size. Copy it there.")
+    """A proxy may pass a body on in chunks, with no stated size."""
+    too_large = LatentsmithError(f"{target.name} is over {MAX_BYTES // 10**6} MB. Copy it there.")
+    if (size := whole_number(request.headers, "content-length")) > MAX_BYTES:
+        raise too_large
     check_room(target, size + SPARE_BYTES, f"With a gigabyte to spare, {target.name}", "Make room.")
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = target.with_name(f".upload.{secrets.token_hex(4)}.partial")
     try:
         async with await anyio.open_file(scratch, "xb") as stream:
             async for chunk in request.stream():
+                if await stream.tell() + len(chunk) > MAX_BYTES:
+                    raise too_large
                 await stream.write(chunk)
         return await run_in_threadpool(_settle, scratch, target, may_rename)
     finally:
@@ -88,7 +88,7 @@ def _settle(scratch: Path, target: Path, may_rename: bool) -> Path:
             if not target.is_symlink() and filecmp.cmp(scratch, target, shallow=False):
                 return target
             if not may_rename:
-                raise LatentsmithError(f"{target.name} is there already, with other contents, and is left as it is.")
+                raise LatentsmithError(f"{target.name} is there already, with other contents. Rename one of them.")
             target = next(others)
         rename(scratch, target)
     return target

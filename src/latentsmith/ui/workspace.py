@@ -17,6 +17,7 @@ from latentsmith.ui.settings import UiSettings
 
 STATE = ".latentsmith"
 MODEL_PARTS = ("model", "vae", "text_encoder", "model_yaml")  # What is read of the model that a run names.
+WEIGHT_FILE = r"(?i)\.(safetensors|sft|gguf|ckpt|pth?|bin)"
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,12 @@ class Workspace:
             return path.resolve()
 
         models_dir = os.environ.get("LATENTSMITH_MODELS_DIR") if settings.models_dir is None else settings.models_dir
+        if not os.access(folder := existing(settings.folder, "FOLDER"), os.W_OK):
+            raise LatentsmithError(
+                f"{folder} is read-only, and FOLDER is where runs are written. Name another, and give this to --allow."
+            )
         return cls(
-            existing(settings.folder, "FOLDER"),
+            folder,
             tuple(existing(each, "--allow") for each in settings.allow),
             existing(models_dir, "--models-dir") if models_dir else None,
             local_path(settings.store, "--store").resolve() if settings.store else None,
@@ -48,9 +53,12 @@ class Workspace:
         """Where jobs, and what undoes an edit, are kept."""
         return self.folder / STATE
 
+    @property
+    def _roots(self) -> list[Path]:
+        return list(filter(None, (self.folder, *self.allowed, self.models_dir, self.store)))
+
     def __contains__(self, path: str | Path) -> bool:
-        real, roots = Path(os.path.realpath(path)), (self.folder, *self.allowed, self.models_dir, self.store)
-        return any(root and real.is_relative_to(root) for root in roots)
+        return any(map(Path(os.path.realpath(path)).is_relative_to, self._roots))
 
     def admit(self, location: str) -> Path:
         """The real path, or an error. An alias or a Hub id passes for a path within the folder."""
@@ -58,23 +66,33 @@ class Workspace:
             raise LatentsmithError(f"{location!r} is not a place on this machine. The command line takes URLs.")
         refuse_windows_path(location)
         path = self.folder / os.path.expanduser(location)
+        # Windows signs in to the host of \\host\share as soon as such a path is looked at.
+        if len(drive := path.drive.lower()) > 2 and drive not in (root.drive.lower() for root in self._roots):
+            raise _outside(location, path.drive)
         bare = re.sub(r"(@[^/\\@]*?)?(:[^/\\:]*)?$", "", str(path))  # Without a checkpoint or a strength.
         for each in (str(path), bare, absolute(path), corrected_path(str(path))):
             if each not in self:
                 real = os.path.realpath(each)
-                folder = real if os.path.isdir(real) else os.path.dirname(real)
-                link = f"leads to {real}, which " * (real != absolute(each))
-                raise LatentsmithError(
-                    f"{location} {link}is outside the folders that latentsmith ui was given. "
-                    f"To use it, start that again with --allow {folder}"
-                )
+                link = f" leads to {real}, which" * (real != absolute(each))
+                raise _outside(location + link, real if os.path.isdir(real) else os.path.dirname(real))
         return Path(os.path.realpath(path))
 
     def admit_setting(self, location: str, above: frozenset[Path] = frozenset()) -> None:
         """A run stands for its model too."""
-        if (run := run_of(self.admit(location))) and run.path not in above:
+        if (run := run_of(self._comfy_file(location) or self.admit(location))) and run.path not in above:
             parts = {name: value for name, value in (run.read_config() or {}).items() if name in MODEL_PARTS}
             ModelSettings.confined(parts, lambda each: self.admit_setting(each, above | {run.path}))
+
+    def _comfy_file(self, location: str) -> Path | None:
+        """ComfyUI's weights are often links to another disk, or are in a folder that is one."""
+        path = self.folder / os.path.expanduser(location)
+        is_within = self.models_dir and path.is_relative_to(self.models_dir) and ".." not in path.parts
+        return path.resolve() if is_within and re.fullmatch(WEIGHT_FILE, path.suffix) and os.path.isfile(path) else None
+
+    def refuse_own(self, path: Path) -> None:
+        """In any letter case, since a Mac's real path keeps the case that was typed."""
+        if Path(str(path).casefold()).is_relative_to(str(self.state).casefold()):
+            raise LatentsmithError(f"{self.state} is latentsmith's own. Choose another folder.")
 
     def run(self, location: str) -> RunFolder:
         """It need not exist yet."""
@@ -103,3 +121,8 @@ class Workspace:
         """As a command that is run in the folder would name it."""
         path = Path(path)
         return path.relative_to(self.folder).as_posix() if path.is_relative_to(self.folder) else str(path)
+
+
+def _outside(what: str, folder: str) -> LatentsmithError:
+    advice = f"To use it, start that again with --allow {folder}"
+    return LatentsmithError(f"{what} is outside the folders that latentsmith ui was given. {advice}")
