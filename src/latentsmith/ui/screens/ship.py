@@ -22,6 +22,7 @@ from latentsmith.ui.studio import Studio
 WEB = ("title", "bits", "size")
 FILES = ("to", "rank", "dtype", "no_training_metadata")
 PUBLISHING = ("to", "public", "license", "no_previews", "dry_run")
+LORA_FORMATS = ("comfy", "kohya", "peft")
 COMPILED = ("webgpu", "coreml")  # These load the whole model, so they wait for the device.
 
 
@@ -61,6 +62,7 @@ def ship(studio: Studio, asked: Asked) -> Response:
     shipment = _shipment(studio, run, asked.query.get("step"))
     jobs = [job for job in studio.jobs.all(subject=shipment.status.path) if job.spec.task in ("export", "publish")]
     own = [job for job in jobs if shipment.model in (job.spec.keywords.get("model"), job.spec.keywords.get("run"))]
+    unoffered = ("webgpu", *LORA_FORMATS * bool(shipment.status.settings.get("full")))
     return asked.show(
         "ship.html",
         poll=BUSY_POLL * any(job.is_live for job in own),
@@ -71,7 +73,7 @@ def ship(studio: Studio, asked: Asked) -> Response:
         comfy=studio.machine()["comfy"],
         latest={job.spec.stamp: job for job in own},
         exporting=fields_of(ExportSettings),
-        formats=[name for name in TARGETS if name != "webgpu"],
+        formats=[name for name in TARGETS if name not in unoffered],
         publishing=fields_of(PublishSettings),
         is_signed_in=bool(hub_tokens()),
     )
@@ -100,6 +102,8 @@ def site(studio: Studio, asked: Asked) -> Response:
     """Only an export that was made from here is served, since its scripts run with this page's rights."""
     folder = _exported(studio, asked.request.path_params["job"])
     path = studio.workspace.admit(str(folder / (asked.request.path_params["name"] or "index.html")))
+    if not folder.is_dir():
+        raise LatentsmithError(f"{folder} is no longer there. Export the page again.")
     if not (path.is_relative_to(folder) and path.is_file()):
         return Response(status_code=404)
     return FileResponse(path, headers={"Content-Security-Policy": UNFRAMED})
@@ -135,7 +139,9 @@ def to_file(studio: Studio, asked: Asked) -> Reply:
 
 def publish(studio: Studio, asked: Asked) -> Reply:
     shipment, given = _posted(studio, asked), read_form(PublishSettings, asked.form, PUBLISHING)
-    keywords = checked(PublishSettings, {"to": ""} | given | {"run": shipment.model}, studio.workspace.admit)
+    if not (to := given.get("to", "").strip()):
+        raise LatentsmithError("Name the repository, as USER/NAME.")
+    keywords = checked(PublishSettings, given | {"to": to, "run": shipment.model}, studio.workspace.admit)
     studio.start("publish", "Publishing", shipment.status.path, keywords, is_queued=False, stamp="hub")
     return {}
 
