@@ -13,6 +13,7 @@ import tomli_w
 from latentsmith.errors import LatentsmithError
 from latentsmith.settings import Admit, Flag, Settings
 from latentsmith.synonyms import as_flags, flag_of
+from latentsmith.training.config.config_files import overriding
 
 EMPTY = '""'  # A blank field is a setting that is not given, so this stands for a text of no characters.
 TABLES_FILE = "tables.toml"
@@ -104,10 +105,14 @@ def as_form(values: Mapping[str, Any]) -> dict[str, str]:
 def train_command(keywords: Mapping[str, Any], fields: Mapping[str, FormField]) -> tuple[str, str]:
     """For a POSIX shell, or on Windows for PowerShell. And the text of the file that it needs, if any."""
     tables = {name: value for name, value in keywords.items() if fields[name].kind == "tables"}
-    flags = {name: value for name, value in keywords.items() if name not in tables}
+    # A flag would override what the tables set for themselves. And --no-text has no opposite.
+    flagless = overriding(tables) | {name for name in keywords if name.startswith("no_") and not keywords[name]}
+    filed = {name: value for name, value in keywords.items() if name in flagless}
+    flags = {name: value for name, value in keywords.items() if name not in tables | filed}
     source = [flags.pop("source")] if not str(flags.get("source", "-")).startswith("-") else []
-    words = [*source, *["--config", TABLES_FILE] * bool(tables), *as_flags(flags)]
-    return " ".join(["latentsmith train", *map(_quoted, words)]), "\n".join(as_form(tables).values())
+    words = [*source, *["--config", TABLES_FILE] * bool(tables | filed), *as_flags(flags)]
+    text = "\n".join(filter(None, [tomli_w.dumps(filed), *as_form(tables).values()]))
+    return " ".join(["latentsmith train", *map(_quoted, words)]), text
 
 
 def _quoted(word: str) -> str:

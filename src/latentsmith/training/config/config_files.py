@@ -138,6 +138,12 @@ def _override(from_file: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, 
     return settings
 
 
+def overriding(from_file: Mapping[str, Any]) -> set[str]:
+    """The settings whose flags would take the place of something in these tables."""
+    own = {key for table in from_file.get("datasets", ()) for key in table} - {"source", *BESIDE_SOURCE}
+    return own | ({*PREVIEW_FLAGS, "preview_model"} if from_file.get("previews") else set())
+
+
 def _without(table: Mapping[str, Any], keys: set[str]) -> dict[str, Any]:
     return {key: value for key, value in table.items() if key not in keys}
 

@@ -4,25 +4,25 @@ The page's address holds the settings, so any other page can lead here with some
 """
 
 import os
+import re
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from starlette.responses import Response
 
-from latentsmith.errors import LatentsmithError
+from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.files.paths import file_stem
 from latentsmith.files.run_folder import RunFolder
 from latentsmith.preflight.summary import headline, sections
-from latentsmith.training.config.config_files import read_settings
+from latentsmith.training.config.config_files import OUTPUTS, PATHS, PATHS_OR_NAMES, overriding, read_settings
 from latentsmith.training.config.earlier_runs import gather_run_settings, lender
 from latentsmith.training.config.settings import GROUPS, OPTIMIZERS, TrainSettings
 from latentsmith.ui.forms import TABLES_FILE, FormField, as_form, fields_of, read_form, train_command
-from latentsmith.ui.jobs import queue_of
+from latentsmith.ui.jobs import Job, queue_of
 from latentsmith.ui.pages import link
 from latentsmith.ui.routing import Asked, Reply, action, page
-from latentsmith.ui.run_status import RunStatus
+from latentsmith.ui.run_status import RunStatus, all_runs
 from latentsmith.ui.screens.datasets import numbered
 from latentsmith.ui.studio import TORCH_SECONDS, Studio
 from latentsmith.ui.survey import survey
@@ -35,6 +35,10 @@ FIELDS["optimizer"] = FIELDS["optimizer"]._replace(
 )
 FIRST = ("source", "model", "trigger", "out", "preserve")  # The others are folded away.
 JOB_FILES = (".toml", ".yaml", ".yml", ".json", ".jsonc", ".txt")  # With the prompts that kohya's may name.
+NAMED_BY_A_JOB = r"(?i)dataset|prompt|\.txt$"  # Under another name, the job would read the earlier file in its place.
+# What the form keeps when a file is imported.
+KEPT = [name for name in ("trigger", *PATHS, *PATHS_OR_NAMES) if name not in (*OUTPUTS, "models_dir")]
+FORECASTS = 4  # Of other pages, which may be open too. Earlier ones are ended.
 
 
 def groups() -> dict[str, list[FormField]]:
@@ -66,27 +70,56 @@ def _keywords(studio: Studio, form: Mapping[str, str]) -> dict[str, Any] | None:
         return None
     name = given.get("out") or _free_name(studio, given)
     given["out"] = name if "/" in name or os.sep in name else f"runs/{name}"
-    if not _is_free(studio, run := workspace.run(given["out"])):
-        raise LatentsmithError(f"{workspace.shown(run.path)} is a run already. Give another name, or resume that one.")
+    with explain_os_errors(f"use {given['out']} as the run's folder"):
+        _refuse_taken(studio, workspace.run(given["out"]))
+    return admitted(workspace, _places(workspace) | given)
+
+
+def _places(workspace: Workspace) -> dict[str, str]:
     places = {"models_dir": workspace.models_dir, "store": workspace.store}
-    return admitted(workspace, {name: str(path) for name, path in places.items() if path} | given)
+    return {name: str(path) for name, path in places.items() if path}
 
 
-def _is_free(studio: Studio, run: RunFolder) -> bool:
-    """Until its first checkpoint a run has nothing to lose."""
-    status = RunStatus(run, studio.jobs.latest("train", run.path))
-    return not (status.is_live or status.has_checkpoints)
+def _refuse_taken(studio: Studio, run: RunFolder) -> None:
+    """Until its first checkpoint a run has nothing to lose. No dataset or run is looked for within a run's folder."""
+    status, name = RunStatus(run, studio.jobs.latest("train", run.path)), studio.workspace.shown(run.path)
+    studio.workspace.refuse_own(run.path)
+    if status.is_live or status.has_checkpoints:
+        raise LatentsmithError(f"{name} is a run already. Give another name, or resume that one.")
+    if name == "runs" or (run.path.is_dir() and not run.lock.exists() and any(run.path.iterdir())):
+        raise LatentsmithError(f"The folder {name} is for other files. Give the run another name.")
 
 
 def _free_name(studio: Studio, given: Mapping[str, Any]) -> str:
-    after = studio.workspace.admit(given.get("from_run", "").rpartition("@")[0] or given.get("source") or "run")
+    after = studio.workspace.admit(given.get("from_run", "").rsplit("@", 1)[0] or given.get("source") or "run")
     taken = {job.spec.subject for job in studio.jobs.all("train")}
     names = numbered(studio.workspace.folder / "runs" / file_stem(after.name))
     return next(path.name for path in names if not os.path.lexists(path) and str(path) not in taken)
 
 
+def _values(query: Mapping[str, str]) -> dict[str, str]:
+    """As the form would send them. A box that is not ticked sends nothing."""
+    unticked = [name for name, field in FIELDS.items() if field.kind == "switch" and query.get(name) == "off"]
+    wanted = FIELDS.keys() - ([] if query.get("from_run") else unticked)
+    return {name: text for name, text in query.items() if name in wanted and text}
+
+
+def _busy_device(studio: Studio, keywords: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The device of these settings, if a run would have to wait for it."""
+    default = studio.default_device()
+    queues = {job.spec.queue for job in studio.jobs.all() if job.is_live}
+    queues |= {queue_of(run.settings.get("device"), default) for run in all_runs(studio) if run.is_live}
+    wanted = queues & {queue_of(keywords.get("device"), default)}
+    return next((each for each in studio.machine()["devices"] if each["id"] in wanted), None)
+
+
+def _when_its_turn_comes(keywords: dict[str, Any], busy: Mapping[str, Any] | None) -> dict[str, Any]:
+    """What is free of a busy device says nothing of what the run will have."""
+    return ({"memory": busy["memory_bytes"] / 10**9} if busy else {}) | keywords
+
+
 def new_run(studio: Studio, asked: Asked) -> Response:
-    workspace, values = studio.workspace, {name: text for name, text in asked.query.items() if name in FIELDS and text}
+    workspace, values = studio.workspace, _values(asked.query)
     known, keywords, refusal, inherited = studio.machine(), None, None, {}
     try:
         if origin := values.get("from_run"):
@@ -95,12 +128,10 @@ def new_run(studio: Studio, asked: Asked) -> Response:
         keywords = _keywords(studio, values)
     except LatentsmithError as error:
         refusal = str(error)
-    job = studio.jobs.latest("forecast")
-    job = job if job and (job.spec.keywords, job.spec.stamp) == (keywords, asked.visit) else None
-    summary, imported = job and job.result, None
-    with suppress(LatentsmithError):
-        imported = studio.jobs.named(asked.query.get("imported", "")).result
-    queue = queue_of((keywords or {}).get("device"), studio.default_device())
+    busy, job = _busy_device(studio, keywords or {}), studio.jobs.latest("forecast", asked.visit)
+    job = job if job and keywords and job.spec.keywords == _when_its_turn_comes(keywords, busy) else None
+    summary, imported = job and job.result, _imported(studio, asked)
+    tabled = overriding({"datasets": (keywords or {}).get("datasets", ())})
     return asked.show(
         "new_run.html",
         poll=1 if job and job.is_live else 0,
@@ -123,7 +154,16 @@ def new_run(studio: Studio, asked: Asked) -> Response:
         command=keywords and train_command(keywords, FIELDS),
         tables_file=TABLES_FILE,
         imported=imported,
-        ahead=[each for each in studio.jobs.all() if each.spec.queue == queue and each.is_live],
+        kept=[FIELDS[name].flag for name in KEPT if imported and name in imported.spec.keywords],
+        overruled=[FIELDS[name].flag for name in values if name in tabled],
+        is_busy=bool(busy),
+    )
+
+
+def _imported(studio: Studio, asked: Asked) -> Job | None:
+    """The job that read the file which filled the form."""
+    return next(
+        (job for job in studio.jobs.all("import") if job.id == asked.query.get("imported") and job.result), None
     )
 
 
@@ -134,7 +174,11 @@ def _required(studio: Studio, form: Mapping[str, str]) -> dict[str, Any]:
 
 
 def forecast(studio: Studio, asked: Asked) -> Reply:
-    studio.ask("forecast", "Checking", stamp=asked.visit, **_required(studio, asked.query))
+    """Each page has its own, or two that are open would end each other's for ever."""
+    keywords = _required(studio, _values(asked.query))
+    for job in [job for job in studio.jobs.all("forecast") if job.spec.subject != asked.visit][:-FORECASTS]:
+        studio.jobs.discard(job)
+    studio.ask("forecast", "Checking", asked.visit, **_when_its_turn_comes(keywords, _busy_device(studio, keywords)))
     return {}
 
 
@@ -152,16 +196,25 @@ def start_training(studio: Studio, run: Path, keywords: dict[str, Any]) -> Reply
 
 
 def import_file(studio: Studio, asked: Asked) -> Reply:
-    """A dataset or a model that was chosen already takes the place of the file's, which may be another machine's."""
-    if not (file := studio.workspace.admit(asked.form.get("config", "").strip())).is_file():
+    """What was chosen already, and not by an earlier file, takes the place of the file's: that may be elsewhere."""
+    workspace, earlier = studio.workspace, _imported(studio, asked)
+    if not (file := workspace.admit(asked.form.get("config", "").strip())).is_file():
         raise LatentsmithError(f"{file} is not a file. Choose the job's file, or give its path.")
-    chosen = read_form(TrainSettings, asked.query, ("source", "model"))
-    flags = chosen | {"out": f"runs/{_free_name(studio, {'source': str(file.with_suffix(''))})}"}
-    TrainSettings.confined(flags, studio.workspace.admit_setting)
-    job = studio.ask("import", "Reading the file", config=str(file), **flags)
-    settings = job.wait(TORCH_SECONDS)["settings"]
-    settings["source"] = settings.get("source") and studio.workspace.shown(settings["source"])
-    return {"go": link("/new", **as_form(settings), imported=job.id)}
+    filled = {n: text for n, text in _filled(earlier).items() if n not in earlier.spec.keywords} if earlier else {}
+    own = {name: text for name, text in asked.query.items() if text.replace("\r", "") != filled.get(name)}
+    flags = read_form(TrainSettings, own, KEPT)
+    flags["out"] = f"runs/{_free_name(studio, {'source': str(file.with_suffix(''))})}"
+    TrainSettings.confined(flags, workspace.admit_setting)
+    job = studio.ask("import", "Reading the file", config=str(file), **_places(workspace) | flags)
+    job.wait(TORCH_SECONDS)
+    return {"go": link("/new", **_filled(job), imported=job.id)}
+
+
+def _filled(job: Job) -> dict[str, str]:
+    """The fields that a file gives. A run is not named for a file that is only called config."""
+    workspace, settings = job.spec.workspace, job.result["settings"]
+    blank = dict.fromkeys([*_places(workspace), *["out"] * (Path(job.spec.keywords["config"]).stem == "config")])
+    return as_form(settings | blank | {"source": settings.get("source") and workspace.shown(settings["source"])})
 
 
 ROUTES = [
@@ -169,5 +222,5 @@ ROUTES = [
     action("/new/forecast", forecast),
     action("/new/start", start),
     action("/new/import", import_file),
-    upload("/new/file", JOB_FILES, "is not a job's file", lambda _: True),
+    upload("/new/file", JOB_FILES, "is not a job's file", lambda name: not re.search(NAMED_BY_A_JOB, name)),
 ]
