@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import latentsmith
-from latentsmith.captioning.plan import plan_captions
 from latentsmith.captioning.settings import CaptionSettings
 from latentsmith.data.settings import Preprocessing
 from latentsmith.errors import LatentsmithError
@@ -34,16 +33,18 @@ def _on_datasets(function: str, job: Job) -> Any:
 
 
 def _caption(job: Job) -> Any:
-    """What it writes can be undone, as any edit can."""
+    """What it writes can be undone, as any edit can, even if it is stopped."""
+    from latentsmith.captioning.caption import write_captions
+
     settings = CaptionSettings.given(**job.spec.keywords)
     reading = Preprocessing.given(**settings.model_dump(include={"caption_extension", "references", "masks"}))
     Listing(job.spec.workspace, settings.source, reading)
-    targets = {task.name: task.target for task in plan_captions(settings).tasks}
-    summary = _call("caption", job)
-    texts = summary.pop("captions")
-    changes = [Change(targets[name], None, f"{texts[name]}\n".encode()) for name in targets if name in texts]
-    EditHistory(job.spec.workspace, Path(job.spec.subject)).record(f"captioning {len(changes):,} by model", changes)
-    return summary
+    written: dict[Path, bytes] = {}
+    try:
+        return write_captions(settings, written) | {"captions": None}
+    finally:
+        changes = [Change(path, None, data) for path, data in written.items()]
+        EditHistory(job.spec.workspace, Path(job.spec.subject)).record(f"captioning {len(changes):,} by model", changes)
 
 
 def _sample(job: Job) -> None:
