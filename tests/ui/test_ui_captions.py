@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 
 import pytest
 from PIL import Image
+from support.captioners import Describer
 from support.datasets import encode, error, make_image, read, write_files
 from support.messy import CASES
 from support.runs import contents
@@ -16,8 +17,12 @@ from support.ui import Interface
 
 import latentsmith
 from latentsmith.data.settings import Preprocessing
+from latentsmith.errors import StoppedError
+from latentsmith.events import jobs
 from latentsmith.ui.dataset_view import DatasetView
+from latentsmith.ui.edits import EditHistory
 from latentsmith.ui.listing import Listing
+from latentsmith.ui.tasks import TASKS
 from latentsmith.ui.workspace import Workspace
 
 PNG = encode(make_image(0))
@@ -145,6 +150,17 @@ def test_findings_reach_the_images_of_a_kohya_project_and_of_two_tables(tmp_path
     assert project.card(project.listing.named("img/2_cat/a.png")).remarks[0] == "Looks the same as img/2_cat/b.png"
     twice = view("twice", {"a.png": PNG} | dict.fromkeys(["metadata.csv", "more.csv"], "file_name,text\na.png,one\n"))
     assert twice.check.result["skipped"] and not twice.filters["skipped"].names
+
+
+def test_captioning_that_was_stopped_can_be_undone(tmp_path, monkeypatch):
+    monkeypatch.setattr("latentsmith.captioning.caption.Captioner", describer := Describer())
+    before = contents(folder := write_files(tmp_path.resolve() / "photos", {"a.png": PNG, "b.png": PNG}))
+    workspace, keywords = Workspace(folder.parent), {"source": str(folder), "batch_size": 1}
+    spec = SimpleNamespace(workspace=workspace, subject=str(folder), keywords=keywords)
+    with pytest.raises(StoppedError), jobs.job(None, lambda: bool(describer.seen)):
+        TASKS["caption"](SimpleNamespace(spec=spec))
+    assert (folder / "a.txt").exists()
+    assert EditHistory(workspace, folder).undo() == ("captioning 1 by model", []) and contents(folder) == before
 
 
 def test_a_dataset_is_offered_with_its_captions(ui):
