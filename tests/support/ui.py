@@ -111,7 +111,8 @@ class Interface:
 
 def hurry(page):
     """Have it look again twice a second, so that a run which is waiting to be stopped takes fewer steps."""
-    page.evaluate("() => { const after = setTimeout; setTimeout = (act, wait) => after(act, Math.min(wait, 500)); }")
+    page.add_init_script("{ const after = setTimeout; setTimeout = (act, wait) => after(act, Math.min(wait, 500)); }")
+    page.reload()
 
 
 def press(page, name):

@@ -13,6 +13,7 @@ from starlette.datastructures import QueryParams
 from support import ROOT
 
 from latentsmith.errors import LatentsmithError
+from latentsmith.files.locks import locked
 from latentsmith.files.run_folder import RunFolder
 from latentsmith.ui import jobs
 from latentsmith.ui.jobs import JobEnd
@@ -30,6 +31,7 @@ TRAINED = {"kind": "stage", "name": "Training", "state": "finished"}
 @pytest.fixture
 def studio(tmp_path, monkeypatch):
     monkeypatch.setattr(jobs, "_start", lambda job: None)
+    monkeypatch.setattr(jobs, "STARTING_SECONDS", 50)  # So a job lives until it is made older than that.
     return Studio(Workspace(tmp_path))
 
 
@@ -101,6 +103,9 @@ def test_a_damaged_config_is_named_and_spoils_no_other_page(studio, run, new):
     assert "config.toml" in shown(studio, runs.runs) and "Keep step 2" in shown(studio, compare.compare)
     with pytest.raises(LatentsmithError, match=r"config\.toml"):
         status_of(studio, "run")
+    with locked(run.lock, ""):
+        runs.stop(studio, SimpleNamespace(form={"run": "run"}))
+    assert run.stop.exists()
 
 
 def test_lines_that_are_no_events_or_metrics_are_passed_over(studio, run):
@@ -148,6 +153,13 @@ def test_further_steps_that_were_never_begun_are_resumed_or_dismissed(studio, ru
     assert runs.resume(studio, SimpleNamespace(form={"run": "run"}))["steps"] == 9
 
 
+def test_a_run_that_resumes_is_starting_until_it_trains(studio, run):
+    job = studio.start("train", "Training run", run.path, {"steps": 9}, is_queued=False)
+    assert ">Starting<" in shown(studio, runs.run, path="run")
+    log(job.events, TRAINING)
+    assert status_of(studio, "run").activity is None
+
+
 def test_a_job_that_was_stopped_as_it_loaded_leaves_a_run_finished(studio, run):
     ended_job(studio, run, "stopped", [], steps=9)
     assert (status_of(studio, "run").state, status_of(studio, "run").steps) == ("finished", 2)
@@ -159,6 +171,19 @@ def test_the_previews_of_an_edit_share_a_prompt_and_each_has_its_row(studio, run
     page = shown(studio, compare.compare)
     assert "step-000002-0.png" in page and "step-000002-1.png" in page
     assert page.count('name="reference"') == 1 and page.index('name="reference"') < page.index("More settings")
+
+
+def test_a_whole_model_shares_a_row_with_a_lora_and_an_old_failure_gives_way(studio, run):
+    whole = RunFolder(Path(shutil.copytree(run.path, run.path.with_name("whole"))))
+    edit(whole, "full = false", "full = true")
+    given = {"prompt": ["a cat"], "seed": [0], "checkpoint": ["2"]}
+    (failed := studio.start("sample", "It", run.path, given, False)).end(JobEnd(state="failed", message="Too large."))
+    age(60, *failed.path.iterdir())
+    assert "Too large." in shown(studio, compare.compare, run="run")
+    studio.start("sample", "It", run.path, given | {"lora_strength": [1.0]}, is_queued=False)
+    studio.start("sample", "It", whole.path, given, is_queued=False)
+    page = shown(studio, compare.compare, run="run", other="whole")
+    assert page.count("To come") == 2 and "Not drawn" not in page and "Too large." not in page
 
 
 def test_what_is_asked_for_twice_at_once_starts_once(studio):

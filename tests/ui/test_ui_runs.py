@@ -6,9 +6,11 @@ import re
 import shlex
 import shutil
 import subprocess
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
+import psutil
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
@@ -19,7 +21,7 @@ from support.imported_configs import JOB
 from support.pages import chromium  # noqa: F401
 from support.runs import metric, same_weights, wait_for_step
 from support.servers import wait_until
-from support.ui import Interface, follow, press, set_settings
+from support.ui import Interface, follow, hurry, press, set_settings
 from support.writable_hub import TOKEN, WritableHub
 
 import latentsmith
@@ -101,22 +103,25 @@ def test_a_queue_outlasts_the_page_and_the_server_and_a_killed_run_resumes(ui, b
         assert "go" in ui.post("/new/start", **given, out=name, steps=steps)
     long = ui.folder / "runs/long"
     with ui.page(browser, "/runs") as page:
+        hurry(page)
         expect(page.locator("#queue-cpu .badge")).to_have_text(["Training", "Waiting", "Waiting"])
         page.locator(".run-row", has_text="cancelled").get_by_role("button", name="Cancel").click()
         expect(page.locator("#queue-cpu .title")).to_have_text(["long", "next"])
 
     with ui.page(browser, "/run?path=runs/long", width=390) as page:
+        hurry(page)
         expect(page.locator("#figures")).to_contain_text(re.compile(r"(steps/s|s/step).*MB.*(days|min)", re.DOTALL))
         before = step_of(page)
         ui.kill()
         expect(page.locator("#offline")).to_be_visible()
         wait_until(lambda: (long / "metrics.jsonl").read_text().count("\n") > before + 25, "more steps")
+        (training := ui.jobs("train")[0]).suspend()  # Further steps would show nothing.
         ui.start()
         expect(page.locator("#offline")).to_be_hidden()
         state(page).to_have_text("Training")
         assert step_of(page) > before + 20 and not (ui.folder / "runs/next").exists()
 
-        ui.jobs("train")[0].kill()
+        training.kill()
         state(page).to_have_text("Killed")
         expect(page.locator("#failure")).to_contain_text(re.compile("out of memory.*are sound", re.DOTALL))
         killed = step_of(page)
@@ -135,8 +140,10 @@ def test_a_run_of_the_command_line_holds_its_device_and_is_stopped_from_the_page
     run = ui.folder / "elsewhere/own"
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in (BRIEF | {"steps": ENDLESS}).items()]
     job = forks.command("train", write_photos(ui.folder / "more"), "--model", "starter", "--out", run, *flags)
+    process = psutil.Process(job.pid)
     try:
         wait_for_step(job, run, 1)
+        process.suspend()  # It keeps its lock.
         with ui.page(browser, "/run?path=runs/first") as page:
             follow(page, "Go on from step 2")
             set_settings(page, lr="1e-5", out="slower", steps=2)
@@ -149,10 +156,14 @@ def test_a_run_of_the_command_line_holds_its_device_and_is_stopped_from_the_page
             expect(page.locator("#queue-cpu .title")).to_have_text(["elsewhere/own", "slower"])
             assert not (ui.folder / "runs/slower").exists()
             press(page, "Stop")
+            expect(page.locator("#queue-cpu .badge").first).to_have_text("Stopping")
+            process.resume()
             expect(page.locator("#ended .run-row", has_text="elsewhere/own")).to_contain_text("Stopped")
             expect(page.locator("#ended .run-row", has_text="slower")).to_contain_text("Finished")
     finally:
         (run / ".latentsmith-stop").touch()
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
         ended = job.finish()
     assert "Saved at step" in ended.err
     rates = [metric(ui.folder / "runs" / name, "lr") for name in ("first", "slower")]
@@ -165,6 +176,7 @@ def test_a_failure_shows_its_cause_and_leads_back_to_the_settings(ui, browser, f
     with ui.page(browser, address) as page:
         state(page).to_have_text("Failed")
         expect(page.locator("#failure")).to_contain_text(re.compile(r"not 61\. Try \d+ or 64"))
+        page.route(re.compile("/new/forecast"), lambda route: route.fulfill(json={}))
         follow(page, "Change the settings")
         expect(page.locator("#field-resolution")).to_have_value("61")
         set_settings(page, rank="many")

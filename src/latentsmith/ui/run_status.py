@@ -149,7 +149,11 @@ class RunStatus:
 
     @property
     def activity(self) -> Activity | None:
-        return self.current_job.activity if self.current_job else activity_in(self._events)
+        """What it is doing, unless that is taking its steps."""
+        job = self.current_job
+        if (doing := job.activity if job else activity_in(self._events)) and doing.stage != "Training":
+            return doing
+        return Activity("Starting") if not doing and (not self.step or (job and not self._is_recorded(job))) else None
 
     @property
     def seconds(self) -> float | None:
@@ -185,7 +189,7 @@ class RunStatus:
 def status_of(studio: Studio, location: str) -> RunStatus:
     run = studio.workspace.run(location)
     status = RunStatus(run, studio.jobs.latest("train", run.path))
-    if status.damage:
+    if status.damage and not status.is_live:  # It can still be stopped.
         raise LatentsmithError(status.damage)
     if not (status.job or status.recorded or run.lock.exists()):
         raise LatentsmithError(f"{location} is not a run.")

@@ -70,7 +70,8 @@ def _asked_for(given: dict[str, Any]) -> Iterator[tuple[GridLine, int]]:
     """Each image's row and step, in the order that `sample` numbers its files."""
     others = {name: value for name, value in given.items() if name not in (*COMPARED, "model", "device")}
     words = ", ".join(f"{name} {text}" for name, text in as_form(others).items())
-    axes = product(given["prompt"], given["seed"], given.get("lora_strength", [None]), given["checkpoint"])
+    strengths = given.get("lora_strength", [1])  # A whole model stands beside a LoRA at its full strength.
+    axes = product(given["prompt"], given["seed"], strengths, given["checkpoint"])
     return ((GridLine(prompt, words, seed, strength), int(step)) for prompt, seed, strength, step in axes)
 
 
