@@ -186,6 +186,11 @@ def test_a_whole_model_shares_a_row_with_a_lora_and_an_old_failure_gives_way(stu
     assert page.count("To come") == 2 and "Not drawn" not in page and "Too large." not in page
 
 
+def test_a_report_is_sent_without_hub_tokens(studio, run):
+    run.report.write_text(f"<p>a cat, hf_{'a' * 34}</p>")
+    assert shown(studio, runs.report, path="run") == "<p>a cat, REDACTED</p>"
+
+
 def test_what_is_asked_for_twice_at_once_starts_once(studio):
     for task, again in (("train", {"steps": 2}), ("export", {})):
         studio.start(task, "It", "run", {}, is_queued=False)

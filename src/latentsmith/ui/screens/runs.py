@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from starlette.responses import FileResponse, Response
+from starlette.responses import HTMLResponse, Response
 
 from latentsmith.errors import LatentsmithError, explain_os_errors
 from latentsmith.files.run_scores import read_image_losses
@@ -10,6 +10,7 @@ from latentsmith.reports.charts import spread
 from latentsmith.ui.access import UNFRAMED
 from latentsmith.ui.forms import as_form
 from latentsmith.ui.jobs import Job, queue_of
+from latentsmith.ui.pages import without_tokens
 from latentsmith.ui.routing import BUSY_POLL, IDLE_POLL, Asked, Reply, action, page
 from latentsmith.ui.run_history import history_of
 from latentsmith.ui.run_status import RunStatus, all_runs, status_of
@@ -65,7 +66,7 @@ def report(studio: Studio, asked: Asked) -> Response:
     if not path.is_file():
         raise LatentsmithError("This run has no report yet.")
     policy = f"sandbox; default-src 'none'; img-src data:; style-src 'unsafe-inline'; {UNFRAMED}"
-    return FileResponse(path, headers={"Content-Security-Policy": policy}, media_type="text/html")
+    return HTMLResponse(without_tokens(path.read_text("utf-8", "replace")), headers={"Content-Security-Policy": policy})
 
 
 def stop(studio: Studio, asked: Asked) -> Reply:
