@@ -78,6 +78,10 @@ def test_a_dropped_folder_is_checked_and_its_findings_are_filters(ui, browser, t
         half = 45 * seen.width / seen.height
         assert error(seen, make_image(1, (900, 90)).resize(seen.size, box=(450 - half, 0, 450 + half, 90))) < 3
 
+        write_files(ui.folder / "datasets/holiday", {"later.png": encode(make_image(5))})
+        press(page, "Check again")
+        expect(page.locator("#filter- b")).to_have_text("6")
+
         follow(page, "Datasets")
         expect(page.locator(".shelf a")).to_have_attribute("href", re.compile("model=starter&trigger=ohwx"))
 

@@ -71,8 +71,8 @@ class Listing:
         self.folder = self.path if self.path.is_dir() else self.path.parent
         others = map(workspace.admit, filter(None, [*(preprocessing.references or ()), preprocessing.masks]))
         tops = [self.folder, *filter(os.path.isdir, others)]
-        times = [modified(folder) for top in tops for folder in workspace.walk(top)]
-        self.stamp = xxh3_64_hexdigest(repr(times).encode())
+        self._folders = [folder for top in tops for folder in workspace.walk(top)]
+        self.stamp = self.stamp_now()
         self.images: dict[str, ListedImage] = {}
         self.archives: list[str] = []
         self.repeated: set[tuple[str, str]] = set()  # Names and reasons of rows that are skipped for an earlier one.
@@ -114,6 +114,9 @@ class Listing:
             self.repeated.add((name, well_formed(item.reason)))
         elif not isinstance(item, Remark):
             self.images.setdefault(name, ListedImage(name, item, image, files))
+
+    def stamp_now(self) -> str:
+        return xxh3_64_hexdigest(repr(list(map(modified, self._folders))).encode())
 
     def named(self, name: str) -> ListedImage:
         if name not in self.images:

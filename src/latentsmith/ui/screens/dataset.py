@@ -114,8 +114,8 @@ def cards(studio: Studio, asked: Asked) -> Response:
 
 def check(studio: Studio, asked: Asked) -> Reply:
     opened = OpenDataset(studio, asked)
-    studio.ask("check", "Checking the images", opened.path, opened.listing.stamp, **opened.keywords)
-    return {}
+    studio.ask("check", "Checking the images", opened.path, stamp := opened.listing.stamp_now(), **opened.keywords)
+    return {"anew": stamp != opened.listing.stamp}
 
 
 def write_caption(studio: Studio, asked: Asked) -> Reply:

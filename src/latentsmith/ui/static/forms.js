@@ -4,7 +4,7 @@ import { every, make, on, one, toast } from "./dom.js";
 import { forgetRefresh, post, refresh } from "./server.js";
 
 const TYPING_MILLISECONDS = 600;
-const submitted = new WeakSet();
+let lastAsked = "";
 let typing = 0;
 
 /** Beside its fields if it has any. @param {HTMLFormElement} form @param {string} [error] */
@@ -69,8 +69,8 @@ on("input", ".folds details:has([data-given])", (fold) => {
 
 // A page that needs a job's answer has a form that asks for it.
 document.addEventListener("shown", () => {
-  for (const form of /** @type {HTMLFormElement[]} */ (every("form[data-auto]"))) {
-    if (!(submitted.has(form) || document.hidden)) form.requestSubmit();
-    if (!document.hidden) submitted.add(form);
-  }
+  const form = /** @type {HTMLFormElement} */ (one("form[data-auto]"));
+  if (!form || form.id === lastAsked || document.hidden) return; // Not twice, if another page's job replaced its own.
+  lastAsked = form.id;
+  form.requestSubmit();
 });
