@@ -1,9 +1,11 @@
-"""How the interface reads a run and its job from their files, however those were left. No process is started."""
+"""How the interface reads a run and its job from their files, however those were left. No job is started."""
 
 import errno
 import json
 import os
 import shutil
+import subprocess
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -217,3 +219,18 @@ def test_the_machine_is_looked_at_again_if_that_was_killed(studio, monkeypatch):
     age(60, studio.describe_machine().path / "job.json")
     monkeypatch.setattr(jobs, "_start", lambda job: job.end(JobEnd(state="finished", result={"devices": []})))
     assert Studio(studio.workspace).machine() == {"devices": []}
+
+
+@pytest.mark.parametrize("form", ["None", "xet.XET_BYTES_BAR_FORMAT"])
+def test_a_download_shows_how_far_the_hubs_client_says_that_it_is(studio, form):
+    bar = "from huggingface_hub.utils import _xet_progress_reporting as xet; import huggingface_hub.utils as utils\n"
+    bar += "disable = sys.modules['huggingface_hub.utils.tqdm'].is_tqdm_disabled(20); print('Loading', flush=True)\n"
+    bar += f"bar = utils.tqdm(total=8e9, initial=2e9, unit='B', unit_scale=True, disable=disable, bar_format={form})\n"
+    job = studio.ask("caption", "Captioning")
+    with job.output.open("wb") as output:
+        script, env = f"import os, sys\n{bar}os._exit(0)", os.environ | jobs.SHOWS_DOWNLOADS
+        subprocess.run([sys.executable, "-c", script], env=env, stdout=output, stderr=output, check=True)
+    assert (job.activity.stage, job.printed) == ("Downloading, 25% of a file of 8.00 GB", "Loading")
+    age(10, job.output)
+    log(job.events, TRAINING)
+    assert job.activity.stage == "Training"

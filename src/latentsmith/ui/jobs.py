@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -26,6 +27,9 @@ LIVE = ("waiting", "running", "stopping")
 MAX_LIVE = 30  # One that waits holds about 60 MB.
 STARTING_SECONDS = 3  # For which a job is taken to be alive before its process can be seen.
 FULL_BYTES = 10**7
+# The Hub's client reports a download only by a progress bar, which this has it print though there is no terminal.
+SHOWS_DOWNLOADS = {"TQDM_POSITION": "-1", "TQDM_MININTERVAL": "1"}
+DOWNLOAD_BAR = re.compile(rb"(\d+)%\|.*\|.*?/ *([\d.]+)([kMG])")  # Its percentage, and the file's size.
 KILLED = (
     "Its process ended without a word. That happens when the system runs out of memory and ends the largest program, "
     "when the machine restarts, and when someone kills it. If memory was short, close other programs first."
@@ -131,6 +135,10 @@ class Job:
 
     @property
     def activity(self) -> Activity | None:
+        is_latest = modified(self.output) >= modified(self.events)
+        bars = filter(None, map(DOWNLOAD_BAR.search, reversed(last_lines(self.output)[-6:] * is_latest)))
+        if (bar := next(bars, None)) and int(bar[1]) < 100:
+            return Activity(f"Downloading, {int(bar[1])}% of a file of {bar[2].decode()} {bar[3].decode()}B")
         return activity_in(self.latest_events)
 
     @property
@@ -142,7 +150,10 @@ class Job:
     @property
     def printed(self) -> str:
         """The end of what it would have shown in a terminal."""
-        return without_secrets(b"\n".join(last_lines(self.output)[-60:]).decode(errors="replace"))
+        lines = [
+            line for line in last_lines(self.output) if line.strip() and b"\x1b[A" not in line and b"%|" not in line
+        ]
+        return without_secrets(b"\n".join(lines[-60:]).decode(errors="replace"))
 
     def stop(self) -> None:
         with explain_os_errors(f"write {self.stop_file}"):
@@ -242,7 +253,7 @@ def _start(job: Job) -> None:
             stdout=output,
             stderr=output,
             cwd=job.spec.workspace.folder,
-            env=os.environ | {"PYTHONIOENCODING": "utf-8"},
+            env=os.environ | SHOWS_DOWNLOADS | {"PYTHONIOENCODING": "utf-8"},
             **apart,
         )
     threading.Thread(target=process.wait, daemon=True).start()
