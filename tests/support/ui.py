@@ -10,11 +10,12 @@ from types import SimpleNamespace
 from urllib.parse import urlencode, urlsplit
 
 import psutil
-from playwright.sync_api import expect
+from playwright.sync_api import Expect
 
 from support.servers import free_ports
 
 PATIENCE = 120_000  # Milliseconds. Each job imports torch, and the machine may be busy.
+expect = Expect()  # Other tests set the patience of the shared one.
 expect.set_options(timeout=PATIENCE)
 
 

@@ -7,13 +7,12 @@ from contextlib import contextmanager
 
 import pytest
 from PIL import Image
-from playwright.sync_api import expect
 from support import captioners
 from support.datasets import encode, error, make_image, read, tar, write_files, write_photos
 from support.pages import chromium  # noqa: F401
 from support.runs import contents
 from support.servers import wait_until
-from support.ui import Interface, follow, press
+from support.ui import Interface, expect, follow, press
 
 pytestmark = pytest.mark.browser
 MARKUP = "</textarea><img src=x onerror=alert(1)> {{ 7 * 7 }} & co"

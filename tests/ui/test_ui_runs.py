@@ -13,7 +13,6 @@ from pathlib import Path
 import psutil
 import pytest
 from PIL import Image
-from playwright.sync_api import expect
 from safetensors import safe_open
 from support import ROOT, forks
 from support.datasets import write_files, write_photos
@@ -21,7 +20,7 @@ from support.imported_configs import JOB
 from support.pages import chromium  # noqa: F401
 from support.runs import metric, same_weights, wait_for_step
 from support.servers import wait_until
-from support.ui import Interface, follow, hurry, press, set_settings
+from support.ui import Interface, expect, follow, hurry, press, set_settings
 from support.writable_hub import TOKEN, WritableHub
 
 import latentsmith
