@@ -14,7 +14,7 @@ from pydantic import BeforeValidator
 
 import latentsmith
 from latentsmith.data.settings import Preprocessing
-from latentsmith.settings import Flag, Listed, Location, Precision, Quantization, Settings
+from latentsmith.settings import Listed, Location, Precision, Quantization, Settings, flag_type, type_parts
 from latentsmith.training.config.settings import GROUPS
 
 ROOT = Path(__file__).parents[1]
@@ -58,16 +58,12 @@ def table(kind, without=()):
     ):
         is_blank = field.default in (None, (), []) or "recipe" in field.description
         default = "required" if field.is_required() else "" if is_blank else json.dumps(field.default)
-        typed = next((each.type for each in field.metadata if isinstance(each, Flag)), field.annotation)
-        literals = [each for each in flattened(typed) if typing.get_origin(each) is typing.Literal]
+        typed = flag_type(field)
+        literals = [each for each in type_parts(typed) if typing.get_origin(each) is typing.Literal]
         choices = ", ".join(f"`{value}`" for each in literals for value in typing.get_args(each))
         meaning = " ".join(field.description.split()).replace("|", "\\|") + (f" One of {choices}." if choices else "")
         rows += [f"| `{name}` | {default} | {meaning} |"] * (name not in without)
     return "\n".join(rows) + "\n"
-
-
-def flattened(kind):
-    return [kind, *(each for member in typing.get_args(kind) for each in flattened(member))]
 
 
 def page():
@@ -103,7 +99,7 @@ class Stub:
         if origin is typing.Annotated:
             inner, lists = (
                 self.type(members[0]),
-                [e for e in flattened(members[0]) if typing.get_origin(e) in (list, Sequence)],
+                [e for e in type_parts(members[0]) if typing.get_origin(e) in (list, Sequence)],
             )
             if lists and any(
                 isinstance(each, BeforeValidator) for each in members

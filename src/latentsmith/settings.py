@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import wraps
-from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, get_args
 
 from pydantic import (
     BaseModel,
@@ -20,6 +20,7 @@ from pydantic import (
     ValidationInfo,
     field_validator,
 )
+from pydantic.fields import FieldInfo
 
 from latentsmith.errors import LatentsmithError
 from latentsmith.events.jobs import ShouldStop, job
@@ -30,6 +31,7 @@ from latentsmith.synonyms import suggest_setting
 Group = TypeVar("Group", bound="Settings")
 Result = TypeVar("Result")
 Admit = Callable[[str], object]  # It is shown each place that some settings name, and raises to refuse one.
+MODELS_VARIABLE = "LATENTSMITH_MODELS_DIR"
 SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "f16": "float16", "fp32": "float32", "f32": "float32"}
 CONTROLS = {"on_event": Listener | None, "stop": ShouldStop | threading.Event | None}
 
@@ -38,6 +40,15 @@ class Flag(NamedTuple):
     """Marks a setting that has another type on the command line than in Python. With None, it has no flag."""
 
     type: Any
+
+
+def flag_type(field: FieldInfo) -> Any:
+    return next((each.type for each in field.metadata if isinstance(each, Flag)), field.annotation)
+
+
+def type_parts(kind: Any) -> list[Any]:
+    """A type, and all those within it."""
+    return [kind, *(each for member in get_args(kind) for each in type_parts(member))]
 
 
 def listed(value: Any) -> Any:

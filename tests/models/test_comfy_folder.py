@@ -17,8 +17,8 @@ import latentsmith
 from latentsmith import LatentsmithError
 from latentsmith.checkpoints import ldm
 from latentsmith.files.state_dict import shapes_of
-from latentsmith.models.comfy_folder import VARIABLE
 from latentsmith.models.registry import ALIASES, FAMILIES, open_model, open_text_model
+from latentsmith.settings import MODELS_VARIABLE
 from latentsmith.weights.key_conversion import original_shapes
 from latentsmith.weights.loader import build_stock
 
@@ -118,7 +118,7 @@ def test_a_vae_that_may_be_another_familys_is_named_and_not_taken(hub, tmp_path,
 
 
 def test_an_image_needs_no_weights_from_the_hub(comfy, models, hub, monkeypatch):
-    monkeypatch.setenv(VARIABLE, str(comfy.parent))
+    monkeypatch.setenv(MODELS_VARIABLE, str(comfy.parent))
     assert ours("klein.gguf", **QUICK).tobytes() == ours(models("klein"), **QUICK).tobytes()
     assert not [file for file in hub.downloaded if file.endswith(".safetensors")]
     assert open_model(comfy / "unet/flux2/klein.gguf", models_dir="").model_files.is_from_fallback("vae")
@@ -160,7 +160,7 @@ def test_a_released_model_on_the_hub_takes_what_is_not_downloaded(comfy, models,
 
 def test_a_run_records_its_parts_and_resumes_with_them(comfy, photos, tmp_path, monkeypatch):
     """A better file has been put beside them since."""
-    monkeypatch.setenv(VARIABLE, str(comfy))
+    monkeypatch.setenv(MODELS_VARIABLE, str(comfy))
     exact, run = (comfy / QWEN).rename(tmp_path / "exact"), tmp_path / "run"
     as_llama_cpp(load_file(exact), comfy / "text_encoders/Qwen3-4B-Q8_0.gguf", "qwen3")
     latentsmith.train(photos, "klein.gguf", run, **QUIET | {"steps": 1})
@@ -193,6 +193,6 @@ def test_names_and_folders_that_are_wrong(comfy, tmp_path, monkeypatch):
             open_model(model, models_dir=folder)
     shutil.copy(comfy / "unet/flux2/klein.gguf", tmp_path)
     assert open_model("klein.gguf", models_dir=comfy).model_files.named["model"] == str(tmp_path / "klein.gguf")
-    monkeypatch.setenv(VARIABLE, "gone")
+    monkeypatch.setenv(MODELS_VARIABLE, "gone")
     with pytest.raises(LatentsmithError, match=VARIABLE):
         open_model("starter")

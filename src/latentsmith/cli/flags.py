@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from latentsmith.errors import LatentsmithError
 from latentsmith.events.terminal import printable
 from latentsmith.redaction import redacted, without_secrets
-from latentsmith.settings import Flag, Settings, as_choice, complaint
+from latentsmith.settings import Settings, as_choice, complaint, flag_type
 from latentsmith.synonyms import flag_of
 from latentsmith.training.config.settings import TrainSettings
 
@@ -49,7 +49,7 @@ def flags(kind: type[Settings], only: Sequence[str] | None = None) -> Callable[[
 
 def _flag(settings: type[Settings], name: str) -> inspect.Parameter | None:
     field = settings.model_fields[name]
-    if (kind := next((each.type for each in field.metadata if isinstance(each, Flag)), field.annotation)) is None:
+    if (kind := flag_type(field)) is None:
         return None
     flag = flag_of(name)
     # A switch can be turned off if it may be on already: by default, or in a --config file.

@@ -66,6 +66,10 @@ class CropConfig:
         plain = [[b.crop(*target), *(self._reference(b, target, size) for size in references)] for b in self.buckets]
         return [[crops] + [[replace(crop, flip=True) for crop in crops]] * self.flip for crops in plain]
 
+    def largest(self, target: Size, references: Sequence[Size]) -> list[Crop]:
+        """Those that a page shows: at the largest resolution, and not mirrored."""
+        return max((ways[0] for ways in self.crops(target, references)), key=lambda crops: crops[0].size)
+
     def _reference(self, buckets: Buckets, target: Size, size: Size) -> Crop:
         crop = buckets.crop(*target)
         is_same_shape = math.isclose(size[0] * target[1], size[1] * target[0], rel_tol=0.005)

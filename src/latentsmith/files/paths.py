@@ -16,6 +16,7 @@ from latentsmith.files.atomic import refuse_unfinished
 from latentsmith.files.urls import refuse_redacted
 
 PathLike = str | os.PathLike[str]
+WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 MAX_NAME_BYTES = 120  # Of the 255 that a file's name may have.
 
 

@@ -15,6 +15,7 @@ RUN_CONTENTS = (
     *("manifest.parquet", "report.html", "previews", "checkpoints", "logs", "image-losses.json"),
 )
 PREVIEW_NAME = r"step-(\d{6}|[1-9]\d{6,})-(0|[1-9]\d*)\.png"  # Its step, and its prompt's number.
+SILENT_SECONDS = 180  # With no lock to ask, a run whose report has not been rewritten for so long is taken for dead.
 STATE = "state.safetensors"  # In a checkpoint.
 
 

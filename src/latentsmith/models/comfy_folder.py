@@ -13,14 +13,14 @@ from latentsmith.checkpoints.lookalikes import Likeness, likeness
 from latentsmith.checkpoints.text_encoders import ENCODERS
 from latentsmith.errors import LatentsmithError, did_you_mean, some
 from latentsmith.events.jobs import check_stop, note
-from latentsmith.files.paths import PathLike, absolute, is_url, local_path
+from latentsmith.files.paths import WEIGHT_SUFFIXES, PathLike, absolute, is_url, local_path
 from latentsmith.files.tensor_files import as_stored, size_in_bytes
+from latentsmith.settings import MODELS_VARIABLE
 from latentsmith.weights.ggml_names import ARCHITECTURE
-from latentsmith.weights.locator import HUB_FILE, WEIGHT_SUFFIXES
+from latentsmith.weights.locator import HUB_FILE
 from latentsmith.weights.repository import Folder
 from latentsmith.weights.single_file import Config, SingleFile, StateDictAdapter
 
-VARIABLE = "LATENTSMITH_MODELS_DIR"
 # In any case. The last of each is the name that AUTOMATIC1111's and Forge's web UIs give it.
 MODELS = ("checkpoints", "diffusion_models", "unet", "stable-diffusion")
 VAES = ("vae",)
@@ -156,8 +156,8 @@ class ComfyFolder:
 
 def open_comfy_folder(models_dir: PathLike | None, only: Sequence[str] | None = None) -> ComfyFolder | None:
     """The `models` folder, or one that holds it. None stands for the environment's, and an empty name for no folder."""
-    origin = VARIABLE if models_dir is None else "--models-dir"
-    if not (given := os.environ.get(VARIABLE) if models_dir is None else os.fspath(models_dir)):
+    origin = MODELS_VARIABLE if models_dir is None else "--models-dir"
+    if not (given := os.environ.get(MODELS_VARIABLE) if models_dir is None else os.fspath(models_dir)):
         return None
     if not os.path.isdir(path := local_path(given, origin)):
         raise LatentsmithError(f"{origin} names {path}, which is not a folder. Give ComfyUI's `models` folder.")

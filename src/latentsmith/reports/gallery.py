@@ -135,7 +135,7 @@ def _card(crop_config: CropConfig, sample: Sample, side: int) -> Card | None:
     try:
         files = [sample.read(), *(each.blob.read(images.MAX_BYTES) for each in references)]
         original, *others = map(images.upright_size, files)
-        crops = max((ways[0] for ways in crop_config.crops(original, others)), key=lambda each: each[0].size)
+        crops = crop_config.largest(original, others)
         own, *uris = map(uri, files, crops)
         mask = (sample.mask.name, uri(sample.mask.blob.read(images.MAX_BYTES), crops[0])) if sample.mask else None
     except UnusableError:

@@ -12,10 +12,10 @@ from markupsafe import Markup
 from latentsmith.compute.devices import is_out_of_memory
 from latentsmith.errors import NO_ROOM, DivergedError, LatentsmithError, explain_os_errors
 from latentsmith.files import seals
+from latentsmith.files.run_folder import SILENT_SECONDS
 from latentsmith.reports.pages import RUN_PAGE, template
 
 REFRESH_SECONDS = 30
-SILENT_SECONDS = 180  # After which a page that says "Training" takes its job for dead.
 STATUS = re.compile(rb"<!--status-->.*?<!--/status-->", re.DOTALL)
 STATUS_BYTES = 2400  # It is padded to this, so that another fits in its place.
 SAME_COMMAND = "The same command goes on from the last checkpoint."

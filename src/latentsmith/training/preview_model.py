@@ -16,6 +16,7 @@ from latentsmith.compute.devices import Placement
 from latentsmith.errors import LatentsmithError, some
 from latentsmith.events.jobs import note
 from latentsmith.families.base import Denoiser, Family
+from latentsmith.files.paths import WEIGHT_SUFFIXES
 from latentsmith.lora.adapter import Trainable
 from latentsmith.lora.keys import DENOISER
 from latentsmith.models.registry import open_model
@@ -25,7 +26,7 @@ from latentsmith.training.memory.plan import MemoryPlan
 from latentsmith.training.targets import Targets
 from latentsmith.training.text_encoders import WithTextEncoders
 from latentsmith.weights.loader import read_weights
-from latentsmith.weights.locator import WEIGHT_SUFFIXES, ModelFiles
+from latentsmith.weights.locator import ModelFiles
 from latentsmith.weights.memory_plan import MemoryBudget, MemoryOptions, ParameterCounts, describe, fit, measure_budget
 from latentsmith.weights.quantized_linear import repeated_blocks
 from latentsmith.weights.streaming import streamed

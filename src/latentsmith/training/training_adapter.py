@@ -23,7 +23,7 @@ from latentsmith.compute.gradient_checkpointing import outside_checkpoint
 from latentsmith.errors import LatentsmithError, some
 from latentsmith.events.jobs import note
 from latentsmith.families.base import Family
-from latentsmith.files.paths import absolute, is_url
+from latentsmith.files.paths import WEIGHT_SUFFIXES, absolute, is_url
 from latentsmith.lora.adapter import adaptable
 from latentsmith.lora.formats import read_lora
 from latentsmith.lora.keys import DENOISER
@@ -32,7 +32,7 @@ from latentsmith.models.comfy_folder import LORAS, open_comfy_folder
 from latentsmith.sampling.request import FOLDER_LORAS
 from latentsmith.training.config.settings import NONE, TrainSettings
 from latentsmith.weights.hub import open_hub
-from latentsmith.weights.locator import HUB_FILE, HUB_ID, WEIGHT_SUFFIXES, Locator
+from latentsmith.weights.locator import HUB_FILE, HUB_ID, Locator
 from latentsmith.weights.repository import Download, Repository
 from latentsmith.weights.single_file import SingleFile
 

@@ -4,14 +4,14 @@ import re
 import shlex
 import sys
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import tomli_w
 
 from latentsmith.errors import LatentsmithError
-from latentsmith.settings import Admit, Flag, Settings
+from latentsmith.settings import Admit, Settings, flag_type, type_parts
 from latentsmith.synonyms import as_flags, flag_of
 from latentsmith.training.config.config_files import overriding
 
@@ -34,8 +34,8 @@ class FormField(NamedTuple):
 def fields_of(settings: type[Settings]) -> dict[str, FormField]:
     fields = {}
     for name, field in settings.model_fields.items():
-        typed = next((each.type for each in field.metadata if isinstance(each, Flag)), field.annotation)
-        parts, words = list(_parts(typed)), " ".join((field.description or "").split())
+        typed = flag_type(field)
+        parts, words = type_parts(typed), " ".join((field.description or "").split())
         choices = {str(each): each for part in parts if get_origin(part) is Literal for each in get_args(part)}
         choices |= {"on": True, "off": False} if bool in parts else {}
         is_fixed = not field.is_required() and field.default not in (None, (), []) and "recipe" not in words
@@ -50,12 +50,6 @@ def fields_of(settings: type[Settings]) -> dict[str, FormField]:
         default = as_text(name, field.default) if is_fixed and field.default != "" else ""
         fields[name] = FormField(name, f"--{flag_of(name)}" if typed else f"[[{name}]]", words, kind, choices, default)
     return fields
-
-
-def _parts(kind: Any) -> Iterator[Any]:
-    yield kind
-    for member in get_args(kind):
-        yield from _parts(member)
 
 
 def read_form(settings: type[Settings], form: Mapping[str, str], names: Iterable[str]) -> dict[str, Any]:

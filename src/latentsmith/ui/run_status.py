@@ -12,7 +12,7 @@ from typing import Any
 from latentsmith.errors import LatentsmithError
 from latentsmith.events.log import PROGRESS_SECONDS
 from latentsmith.files.locks import is_locked
-from latentsmith.files.run_folder import PREVIEW_NAME, RunFolder
+from latentsmith.files.run_folder import PREVIEW_NAME, SILENT_SECONDS, RunFolder
 from latentsmith.files.run_scores import metrics_row
 from latentsmith.training.config.settings import TrainSettings
 from latentsmith.ui.jobs import KILLED, LIVE, Job, JobState
@@ -20,7 +20,6 @@ from latentsmith.ui.logs import Activity, activity_in, events_in, last_lines, mo
 from latentsmith.ui.studio import Studio
 from latentsmith.ui.survey import survey
 
-SILENT_SECONDS = 180  # On a disk with no locks, a run is alive while its report is being rewritten.
 OUTLIER = 10  # A step that takes so many times as long as most is compiling, and says nothing of those to come.
 SHOWN = ("model", "source", "trigger", "steps", "device")  # Of a run's settings, those that the pages work with.
 

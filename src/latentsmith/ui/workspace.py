@@ -9,15 +9,15 @@ from typing import Self
 
 from latentsmith.data.paths import corrected_path, refuse_windows_path
 from latentsmith.errors import LatentsmithError, explain_os_errors
-from latentsmith.files.paths import absolute, is_url, local_path
+from latentsmith.files.paths import WEIGHT_SUFFIXES, absolute, is_url, local_path
 from latentsmith.files.run_folder import RUN_CONTENTS, RUN_MARKER, RunFolder
 from latentsmith.files.run_weights import run_of
+from latentsmith.settings import MODELS_VARIABLE
 from latentsmith.training.config.settings import ModelSettings
 from latentsmith.ui.settings import UiSettings
 
 STATE = ".latentsmith"
 MODEL_PARTS = ("model", "vae", "text_encoder", "model_yaml")  # What is read of the model that a run names.
-WEIGHT_FILE = r"(?i)\.(safetensors|sft|gguf|ckpt|pth?|bin)"
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Workspace:
                 raise LatentsmithError(f"{flag} is {location}, which is not a folder. Check the path, or make it.")
             return path.resolve()
 
-        models_dir = os.environ.get("LATENTSMITH_MODELS_DIR") if settings.models_dir is None else settings.models_dir
+        models_dir = os.environ.get(MODELS_VARIABLE) if settings.models_dir is None else settings.models_dir
         if not os.access(folder := existing(settings.folder, "FOLDER"), os.W_OK):
             raise LatentsmithError(
                 f"{folder} is read-only, and FOLDER is where runs are written. Name another, and give this to --allow."
@@ -87,7 +87,7 @@ class Workspace:
         """ComfyUI's weights are often links to another disk, or are in a folder that is one."""
         path = self.folder / os.path.expanduser(location)
         is_within = self.models_dir and path.is_relative_to(self.models_dir) and ".." not in path.parts
-        return path.resolve() if is_within and re.fullmatch(WEIGHT_FILE, path.suffix) and os.path.isfile(path) else None
+        return path.resolve() if is_within and path.suffix.lower() in WEIGHT_SUFFIXES and os.path.isfile(path) else None
 
     def refuse_own(self, path: Path) -> None:
         """In any letter case, since a Mac's real path keeps the case that was typed."""

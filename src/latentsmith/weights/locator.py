@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from latentsmith.errors import LatentsmithError, did_you_mean
 from latentsmith.events.jobs import note
 from latentsmith.files.atomic import refuse_unfinished
-from latentsmith.files.paths import PathLike, absolute, is_url, local_path
+from latentsmith.files.paths import WEIGHT_SUFFIXES, PathLike, absolute, is_url, local_path
 from latentsmith.files.run_folder import RunFolder
 from latentsmith.files.run_weights import run_of, saved_weights
 from latentsmith.weights.component import Component
@@ -21,7 +21,6 @@ from latentsmith.weights.single_file import FallbackRepo, SingleFile
 
 HUB_ID = r"(?a)\w[\w.-]*/\w[\w.-]*(@\S+)?"
 HUB_FILE = r"(?a)(?P<model>(?P<owner>\w[\w.-]*)/\w[\w.-]*(@[^\s/]+)?)/(?P<file>\S+)"
-WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin", ".gguf")
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,12 @@ import os
 from pathlib import Path
 
 from latentsmith.exporters.common.source import Source
-from latentsmith.files.paths import absolute, file_stem
+from latentsmith.files.paths import WEIGHT_SUFFIXES, absolute, file_stem
 from latentsmith.files.run_scores import read_scores
 from latentsmith.files.run_weights import run_of
 from latentsmith.files.state_dict import open_state_dict
 from latentsmith.lora.metadata import step_in
 from latentsmith.sampling.request import FOLDER_LORAS
-from latentsmith.weights.locator import WEIGHT_SUFFIXES
 
 
 def is_folder(location: str) -> bool:

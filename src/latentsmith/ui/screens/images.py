@@ -35,8 +35,7 @@ def image(studio: Studio, asked: Asked) -> Response:
             if "crops" in asked.query:
                 size, is_reference = images.upright_size(data), asked.query.get("role") == "reference"
                 target = images.upright_size(read("of")) if "of" in asked.query else size
-                ways = CROPS.validate_json(asked.query["crops"]).crops(target, [size] * is_reference)
-                crop = max((each[0] for each in ways), key=lambda crops: crops[0].size)[-1]
+                crop = CROPS.validate_json(asked.query["crops"]).largest(target, [size] * is_reference)[-1]
                 picture = images.decode_crop(data, reduced(crop, side))
             else:
                 picture = images.decode(data, at_least=(side, side))
