@@ -166,7 +166,7 @@ def test_a_run_records_its_parts_and_resumes_with_them(comfy, photos, tmp_path, 
     latentsmith.train(photos, "klein.gguf", run, **QUIET | {"steps": 1})
     exact.rename(comfy / QWEN)
     assert latentsmith.train(photos, "klein.gguf", run, **QUIET)["resumed_from"] == 1
-    monkeypatch.delenv(VARIABLE)
+    monkeypatch.delenv(MODELS_VARIABLE)
     assert found(open_model(run), comfy) == [VAE, "text_encoders/Qwen3-4B-Q8_0.gguf"]
 
 
@@ -194,5 +194,5 @@ def test_names_and_folders_that_are_wrong(comfy, tmp_path, monkeypatch):
     shutil.copy(comfy / "unet/flux2/klein.gguf", tmp_path)
     assert open_model("klein.gguf", models_dir=comfy).model_files.named["model"] == str(tmp_path / "klein.gguf")
     monkeypatch.setenv(MODELS_VARIABLE, "gone")
-    with pytest.raises(LatentsmithError, match=VARIABLE):
+    with pytest.raises(LatentsmithError, match=MODELS_VARIABLE):
         open_model("starter")
